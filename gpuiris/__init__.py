@@ -1,0 +1,39 @@
+"""Batch iris identification and de-duplication on GPUs and CPUs."""
+
+from gpuiris.backends import doctor
+from gpuiris.demonstration import demo
+from gpuiris.errors import GpuirisError
+from gpuiris.formats.tables import Table
+from gpuiris.gallery import Gallery
+from gpuiris.jobs.dedup import Deduplication, dedup, recluster
+from gpuiris.jobs.identify import Identification, identify
+from gpuiris.jobs.jobfile import run
+from gpuiris.jobs.plan import index
+from gpuiris.jobs.settings import Settings
+from gpuiris.jobs.upkeep import Enrolment, enroll, info, remove
+from gpuiris.progress import show_progress
+from gpuiris.synthetic import synth
+from gpuiris.version import VERSION as __version__
+
+__all__ = [
+    "Deduplication",
+    "Enrolment",
+    "Gallery",
+    "GpuirisError",
+    "Identification",
+    "Settings",
+    "Table",
+    "__version__",
+    "dedup",
+    "demo",
+    "doctor",
+    "enroll",
+    "identify",
+    "index",
+    "info",
+    "recluster",
+    "remove",
+    "run",
+    "show_progress",
+    "synth",
+]

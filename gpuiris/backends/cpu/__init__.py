@@ -1,0 +1,234 @@
+"""The `cpu` backend: Numba kernels on vector registers, spread over threads."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gpuiris.backends.cpu import bound, exact, forest, screen, slicing
+from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, aligned, frozen, gather
+from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS, FilterShape, Grid, Patterns
+from gpuiris.scores import NO_BAR, Hits, Scoring, lowered
+from gpuiris.templates import Array, Templates, spans
+from gpuiris.threads import parallel, shares, usable_cores
+
+MIN_SLICED_PROBES = 8  # below this, slicing a tile costs more than scoring it directly
+MAX_TILE_POSITIONS = 1 << 18
+TERM_BYTES = 1 << 27
+RUN_BYTES = 1 << 22  # of grid codes that one call of the screen slices
+
+
+def _flat(packed: Array) -> Array:
+    flat: Array = frozen(packed).reshape(len(packed), packed.shape[1] * packed.shape[2])
+    return flat
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self.description = f"Numba, {usable_cores()} threads, {8 * BYTES}-bit vectors"
+        self._terms: WeakKeyDictionary[Patterns, tuple[Array, Array]] = WeakKeyDictionary()
+
+    def _tile_jobs(self, probes: int, rows: int, most: int) -> list[tuple[slice, slice]]:
+        """Slices of probes and runs of at most `most` tiles, enough to occupy every thread."""
+        runs = shares(-(-rows // LANES), most=most)
+        parts = -(-2 * usable_cores() // max(1, len(runs))) if usable_cores() > 1 else 1
+        return [(some, run) for some in spans(probes, max(32, -(-probes // parts))) for run in runs]
+
+    def _score(
+        self, probes: Templates, gallery: Templates, listed: Array, scoring: Scoring, bars: Array
+    ) -> Hits:
+        out = np.empty((5, listed.shape[1]), np.int32)
+        kept = exact.score_pairs(
+            *map(frozen, (probes.codes, probes.masks, gallery.codes, gallery.masks)),
+            frozen(listed, np.int32),
+            probes.columns,
+            scoring.shifts,
+            scoring.normalised,
+            frozen(bars, np.int64),
+            exact.new_scratch(scoring.geometry.code_bytes, len(scoring.shifts)),
+            out,
+        )
+        return Hits.of(*out[:, :kept].copy())
+
+    def score_pairs(
+        self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, bars: Array
+    ) -> Hits:
+        def work(some: slice) -> Hits:
+            return self._score(probes, gallery, pairs[:, some], scoring, bars)
+
+        return Hits.join(parallel(work, shares(pairs.shape[1], 256, 1 << 16)))
+
+    def scan(
+        self, probes: Templates, gallery: Templates, rows: slice, scoring: Scoring, bars: Array
+    ) -> Hits:
+        count = rows.stop - rows.start
+        if count == 0:
+            return Hits.join([])
+        layout = bound.Layout.of(scoring)
+        found = []
+        for batch in spans(len(probes), max(1, TERM_BYTES // (24 * scoring.geometry.bits))):
+            some, own_bars = probes[batch], bars[batch]
+            sliced = len(some) >= MIN_SLICED_PROBES and layout.positions <= MAX_TILE_POSITIONS
+            if sliced and count >= LANES // 8 and own_bars.max() > NO_BAR:
+                marks = self._bound(some, gallery, rows, scoring, own_bars, layout)
+                hits = self._score_marked(some, gallery[rows], marks, scoring, own_bars)
+            else:
+                hits = self._score_all(some, gallery[rows], scoring, own_bars)
+            found.append(hits.moved(batch.start, rows.start))
+        return Hits.join(found)
+
+    def _score_all(
+        self, probes: Templates, gallery: Templates, scoring: Scoring, bars: Array
+    ) -> Hits:
+        def work(some: slice) -> Hits:
+            listed = np.array(np.divmod(np.arange(some.start, some.stop), len(gallery)))
+            return self._score(probes, gallery, listed, scoring, bars)
+
+        return Hits.join(parallel(work, shares(len(probes) * len(gallery), 256, 1 << 16)))
+
+    def _score_marked(
+        self, probes: Templates, gallery: Templates, marks: Array, scoring: Scoring, bars: Array
+    ) -> Hits:
+        def work(some: slice) -> Hits:
+            listed = slicing.marked_pairs(marks[some])
+            listed[0] += some.start
+            return self._score(probes, gallery, listed, scoring, bars)
+
+        return Hits.join(parallel(work, shares(len(probes), most=32)))
+
+    def _bound(
+        self,
+        probes: Templates,
+        gallery: Templates,
+        rows: slice,
+        scoring: Scoring,
+        bars: Array,
+        layout: bound.Layout,
+    ) -> Array:
+        geometry, shifts = scoring.geometry, scoring.shifts
+        terms = np.empty((len(probes), 3, 2 * geometry.bits + slicing.BLOCK), np.uint32)
+        ends = np.zeros((len(probes), 3, -(-geometry.rows // layout.band_rows) + 1), np.int64)
+        cores = np.empty((len(probes), -(-geometry.code_bytes // BYTES) * BYTES), np.uint8)
+
+        def list_terms(some: slice) -> None:
+            bound.list_terms(
+                frozen(probes.codes[some]),
+                frozen(probes.masks[some]),
+                geometry.columns,
+                shifts,
+                layout.band_rows,
+                terms[some],
+                ends[some],
+                cores[some],
+                exact.new_scratch(geometry.code_bytes, len(shifts)),
+            )
+
+        parallel(list_terms, shares(len(probes), 8))
+        fractions = lowered(bars)
+        codes, masks = _flat(gallery.codes[rows]), _flat(gallery.masks[rows])
+        own_valid, valid = frozen(probes.valid_bits), frozen(gallery.valid_bits[rows])
+        marks = np.zeros((len(probes), -(-len(codes) // 64)), np.int64)
+
+        def mark(job: tuple[slice, slice]) -> None:
+            some, run = job
+            planes, squares = slicing.new_planes(2 * layout.positions), slicing.new_squares()
+            numbers = slicing.new_planes((bound.GROUP * len(shifts) + 3) * bound.NUMBER_PLANES)
+            for tile in range(run.start, run.stop):
+                lanes = slice(tile * LANES, (tile + 1) * LANES)
+                bound.mark_tile(
+                    terms[some],
+                    ends[some],
+                    cores[some],
+                    own_valid[some],
+                    fractions[some],
+                    codes[lanes],
+                    masks[lanes],
+                    valid[lanes],
+                    layout.places,
+                    (geometry.rows, geometry.columns, scoring.reach),
+                    scoring.normalised,
+                    planes,
+                    numbers,
+                    squares,
+                    marks[some],
+                    tile * WORDS,
+                )
+
+        parallel(mark, self._tile_jobs(len(probes), len(codes), 8))
+        return marks
+
+    def screen(
+        self, patterns: Patterns, grid: Grid, rows: int, cuts: Array, bars: Array
+    ) -> tuple[Array, Array]:
+        size = grid.codes.shape[1]
+        words = (frozen(bits).view(np.int64) for bits in (patterns.centres, patterns.chosen))
+        if patterns not in self._terms:
+            self._terms[patterns] = screen.list_terms(*words)
+        terms, starts = self._terms[patterns]
+        cuts, bars = frozen(np.minimum(cuts, MAX_CHOSEN_BITS), np.int32), frozen(bars, np.float32)
+        order = np.argsort(grid.levels[:rows], kind="stable")
+        places = frozen(np.arange(8 * size) * BYTES)
+
+        def work(job: tuple[slice, slice]) -> Array:
+            some, run = job
+            taken = order[run.start * LANES : run.stop * LANES]
+            found = screen.screen_run(
+                terms,
+                starts[some.start : some.stop + 1],
+                *(frozen(own[some]) for own in (patterns.codes, patterns.masks, cuts, bars)),
+                *(
+                    frozen(gather(theirs, taken))
+                    for theirs in (grid.codes, grid.masks, grid.levels)
+                ),
+                places,
+                slicing.new_planes((run.stop - run.start) * (8 * size + 2 + LEVELS)),
+                slicing.new_planes(2 * slicing.COUNT_PLANES),
+                slicing.new_squares(),
+            )
+            found[:, 0] += some.start
+            found[:, 1] = taken[found[:, 1].astype(np.int64)]
+            return found
+
+        jobs = self._tile_jobs(len(cuts), rows, max(1, RUN_BYTES // (LANES * size)))
+        found = np.concatenate([np.empty((0, 3)), *parallel(work, jobs)])
+        return found[:, :2].T.astype(np.int64), found[:, 2].astype(np.float32)
+
+    def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
+        nodes: Array = aligned((len(templates), len(shifts), *shape.node_shape), np.uint32)
+        settings = (np.array(shape.bands), shape.height, shape.width, frozen(shifts, np.int64))
+
+        def work(some: slice) -> None:
+            bits = frozen(templates.codes[some]), frozen(templates.masks[some])
+            forest.transform(*bits, templates.columns, *settings, nodes[some])
+
+        parallel(work, shares(len(templates), 16))
+        return nodes
+
+    def select_roots(self, probes: Array, roots: Array, trees: int, count: int) -> Array:
+        selected = np.empty((2, len(probes), count), np.int32)
+
+        def work(some: slice) -> None:
+            best = np.full((some.stop - some.start, trees), -1, np.int64)
+            places = np.zeros(best.shape, np.int32)
+            forest.score_roots(frozen(probes[some]), frozen(roots[:trees]), best, places)
+            keys = np.partition(np.arange(trees) - (best << 32), count - 1)[:, :count]
+            chosen = np.sort(keys & 0xFFFFFFFF)
+            selected[:, some] = chosen, np.take_along_axis(places, chosen, 1)
+
+        parallel(work, shares(len(probes), most=128))
+        return selected
+
+    def descend(self, probes: Array, nodes: Array, selected: Array) -> Array:
+        starts = selected[1] + probes.shape[1] * np.arange(len(probes))[:, None]
+        # Taking the descents tree by tree reads each tree from memory once.
+        order = np.argsort(selected[0].ravel())
+        starts, trees = starts.ravel()[order], selected[0].ravel()[order].astype(np.int64)
+        reached, leaves = np.empty((2, len(order)), np.int32)
+
+        def work(some: slice) -> None:
+            forest.descend(frozen(probes), frozen(nodes), starts[some], trees[some], reached[some])
+
+        parallel(work, shares(len(order), 256))
+        leaves[order] = reached
+        return leaves.reshape(selected.shape[1:])

@@ -1,0 +1,220 @@
+"""The exact bound that rules out almost every pair of an exhaustive search.
+
+Write a bit as +1, -1 or 0 where masked. At shift s, m(s) = n - 2d is the sum of a[c] * b[c + s]
+over the probe a and the gallery template b, and
+
+    m(s + 1) - m(s) = sum of (a[c - 1] - a[c]) * b[c + s],
+
+which has a term only where the probe changes from one column to the next. Iris codes are smooth,
+so one full sum and a short one for each further shift give every m(s) exactly. The largest,
+with limits on n taken from the masks, bounds the pair's merit.
+
+The gallery tile is bit-sliced: for each position, a plane of valid zeros, then one of valid
+ones. Each row repeats `reach` columns at either end, so a shift is an offset.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuiris.backends.cpu import exact, slicing
+from gpuiris.backends.cpu import vectors as v
+from gpuiris.backends.cpu.slicing import BLOCK, MAX_BLOCKS
+from gpuiris.backends.cpu.vectors import BYTES, kernel
+from gpuiris.scores import Scoring
+from gpuiris.templates import Array
+
+POSITION = 2 * BYTES
+BAND_BYTES = 300_000  # the rows of a tile that are worked on at once, to stay in the L2 cache
+GROUP = 8  # probes that share each band
+NUMBER_PLANES = 24
+
+# A probe's three lists of terms: its valid bits, its mask's edges, its code's flips (weight 2).
+FULL, EDGES, FLIPS = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tile keeps each bit."""
+
+    places: Array
+    positions: int
+    band_rows: int
+
+    @classmethod
+    def of(cls, scoring: Scoring) -> "Layout":
+        geometry = scoring.geometry
+        width = geometry.columns + 2 * scoring.reach
+        column = np.arange(8 * geometry.row_bytes) ^ 7
+        position = np.arange(geometry.rows)[:, None] * width + scoring.reach + column
+        spare = geometry.rows * width
+        places = np.where(column < geometry.columns, position, spare).ravel() * POSITION
+        return cls(v.frozen(places, np.int64), spare + 1, max(1, BAND_BYTES // (width * POSITION)))
+
+
+@kernel
+def list_terms(
+    codes: Array,
+    masks: Array,
+    columns: int,
+    shifts: Array,
+    band_rows: int,
+    terms: Array,
+    ends: Array,
+    cores: Array,
+    scratch: Array,
+) -> None:
+    """Fill, for each probe: `terms` (3, capacity), pairs of planes to add and to subtract;
+    `ends` (3, bands + 1), the blocks of terms done after each band; and `cores`, the bits that
+    are valid at every shift.
+    """
+    rows, reach, stride = codes.shape[1], len(shifts) // 2, scratch.shape[2]
+    value = np.empty(columns + 1, np.int64)
+    turned = np.int64(scratch.ctypes.data)
+    for probe in range(len(codes)):
+        full, edges, flips = terms[probe, FULL], terms[probe, EDGES], terms[probe, FLIPS]
+        n_full = n_edges = n_flips = 0
+        for row in range(rows):
+            for byte in range(codes.shape[2]):
+                code, mask = np.int64(codes[probe, row, byte]), np.int64(masks[probe, row, byte])
+                for bit in range(min(8, columns - 8 * byte)):
+                    one, valid = (code >> (7 - bit)) & 1, (mask >> (7 - bit)) & 1
+                    value[8 * byte + bit + 1] = valid * (2 * one - 1)
+            value[0] = value[columns]
+            # Entries are written always and kept by a count, since branches here mispredict.
+            for column in range(columns):
+                zeros = (row * (columns + 2 * reach) + column) * POSITION
+                here, step = value[column + 1], value[column] - value[column + 1]
+                plane = zeros + BYTES * (here > 0)
+                full[n_full], full[n_full + 1] = plane, plane ^ BYTES
+                n_full += 2 * (here != 0)
+                plane = zeros + BYTES * (step > 0)
+                edges[n_edges], edges[n_edges + 1] = plane, plane ^ BYTES
+                flips[n_flips], flips[n_flips + 1] = plane, plane ^ BYTES
+                n_edges += 2 * (step & 1)
+                n_flips += abs(step) & 2
+            for kind, used in enumerate((n_full, n_edges, n_flips)):
+                ends[probe, kind, row // band_rows + 1] = used // BLOCK
+        for kind, used in enumerate((n_full, n_edges, n_flips)):
+            terms[probe, kind, used : used + BLOCK] = 0  # a plane minus itself
+            ends[probe, kind, -1] = (used + BLOCK - 1) // BLOCK
+        exact.turn(masks[probe], columns, shifts, turned, 2 * stride, scratch[-1].reshape(-1))
+        for at in range(0, cores.shape[1], BYTES):
+            core = v.splat(-1)
+            for place in range(len(shifts)):
+                core = v.both(core, v.load(turned + 2 * place * stride + at))
+            v.store(cores.ctypes.data + probe * cores.shape[1] + at, core)
+
+
+@kernel
+def _finish_tile(tile: int, rows: int, columns: int, reach: int) -> None:
+    """Turn code and mask planes into valid zeros and valid ones, and repeat the row ends."""
+    for row in range(rows):
+        first = tile + (row * (columns + 2 * reach) + reach) * POSITION
+        end = first + columns * POSITION
+        for at in range(first, end, POSITION):
+            mask = v.load(at + BYTES)
+            ones = v.both(v.load(at), mask)
+            v.store(at, v.differ(ones, mask))
+            v.store(at + BYTES, ones)
+        v.copy(first - reach * POSITION, end - reach * POSITION, reach * POSITION)
+        v.copy(end, first, reach * POSITION)
+
+
+@kernel
+def _may_reach(m: int, least: int, most: int, normalised: bool, bar: float) -> bool:
+    """Whether m reaches the bar for some n from `least` to `most`."""
+    lead = m * abs(m) if normalised else m
+    return lead >= bar * (max(least, abs(m), 1) if bar >= 0 else most)
+
+
+@kernel
+def mark_tile(
+    terms: Array,
+    ends: Array,
+    cores: Array,
+    probe_valid: Array,
+    bars: Array,
+    codes: Array,
+    masks: Array,
+    gallery_valid: Array,
+    places: Array,
+    shape: tuple[int, int, int],
+    normalised: bool,
+    planes: Array,
+    numbers: Array,
+    squares: Array,
+    marks: Array,
+    first_word: int,
+) -> None:
+    """Set a bit of `marks` for each pair of a probe and a tile's template that may reach its bar.
+
+    `bars` are merits as plain fractions, rounded down. `numbers` is scratch for
+    `GROUP * shifts + 3` numbers; the last one stays zero.
+    """
+    rows, columns, reach = shape
+    bits, shifts, size = rows * columns, 2 * reach + 1, codes.shape[1]
+    width = 1
+    while 1 << width <= 2 * bits:
+        width += 1
+    number = NUMBER_PLANES * BYTES
+    tile, sums = np.int64(planes.ctypes.data), np.int64(numbers.ctypes.data)
+    counted = sums + GROUP * shifts * number
+    largest, zero = counted + number, counted + 2 * number
+    slicing.slice_tile(codes, places, tile, squares)
+    slicing.slice_tile(masks, places, tile + BYTES, squares)
+    _finish_tile(tile, rows, columns, reach)
+    lanes = np.empty(64, np.int64)
+    for first in range(0, len(terms), GROUP):
+        group = range(first, min(first + GROUP, len(terms)))
+        # Each complemented plane adds one too many; `bits` keeps the running sum positive.
+        for probe in group:
+            own = sums + (probe - first) * shifts * number
+            slicing.fill(own, width, bits - BLOCK // 2 * ends[probe, FULL, -1])
+            excess = BLOCK // 2 * (ends[probe, EDGES, -1] + 2 * ends[probe, FLIPS, -1])
+            for step in range(1, shifts):
+                slicing.fill(own + step * number, width, -excess)
+        for band in range(ends.shape[2] - 1):
+            for probe in group:
+                for kind in range(3):
+                    listed = terms.ctypes.data + (3 * probe + kind) * terms.strides[1]
+                    weight, last = kind >> 1, ends[probe, kind, band + 1]
+                    own = sums + ((probe - first) * shifts + (kind != FULL)) * number
+                    for block in range(ends[probe, kind, band], last, MAX_BLOCKS):
+                        blocks, offsets = min(MAX_BLOCKS, last - block), listed + 4 * BLOCK * block
+                        for step in range(1 if kind == FULL else shifts - 1):
+                            slicing.count(tile + step * POSITION, offsets, blocks, zero, counted)
+                            target = own + step * number + weight * BYTES
+                            slicing.accumulate(target, counted, width - weight)
+        for probe in group:
+            own = sums + (probe - first) * shifts * number
+            v.copy(largest, own, width * BYTES)
+            for step in range(1, shifts):
+                slicing.accumulate(own, own + step * number, width)
+                slicing.keep_larger(largest, own, width)
+            valid, bar = probe_valid[probe], bars[probe]
+            for word in range((len(codes) + 63) // 64):
+                lanes[:] = -bits
+                for plane in range(width):
+                    value = v.load_word(largest + plane * BYTES + 8 * word)
+                    for lane in range(64):
+                        lanes[lane] += ((value >> lane) & 1) << plane
+                others, passed = gallery_valid[64 * word : 64 * word + 64], 0
+                for lane in range(len(others)):
+                    least, most = valid + others[lane] - bits, min(valid, others[lane])
+                    passed |= (
+                        np.int64(_may_reach(lanes[lane], least, most, normalised, bar)) << lane
+                    )
+                left = passed
+                while left:
+                    # Two heavy masks need not overlap at all, going by their sizes. Count instead.
+                    lane = v.trailing_zeros(left)
+                    left &= left - 1
+                    core = cores.ctypes.data + probe * cores.shape[1]
+                    mask, shared = masks.ctypes.data + (64 * word + lane) * size, v.splat(0)
+                    for at in range(0, size - BYTES + 1, BYTES):
+                        both = v.both(v.load(core + at), v.load(mask + at))
+                        shared = v.add(shared, v.count_ones(both))
+                    if not _may_reach(lanes[lane], v.total(shared), valid, normalised, bar):
+                        passed ^= 1 << lane
+                marks[probe, first_word + word] = passed

@@ -1,0 +1,148 @@
+"""Exact scores of listed pairs, by vector population counts."""
+
+import numpy as np
+
+from gpuiris.backends.cpu import vectors as v
+from gpuiris.backends.cpu.vectors import BYTES, Vector, kernel
+from gpuiris.scores import MERIT_BITS
+from gpuiris.templates import Array
+
+TOGETHER = 4  # gallery templates that share each load of the probe
+
+
+@kernel
+def _byte_at(row: Array, columns: int, column: int) -> int:
+    """Eight bits of a packed row from `column` on, wrapping round."""
+    value = 0
+    if column + 8 <= columns:
+        value = (np.int64(row[column >> 3]) << 8) | row[(column + 7) >> 3]
+        return (value >> (8 - (column & 7))) & 0xFF
+    for _ in range(8):
+        value = (value << 1) | ((row[column >> 3] >> (7 - (column & 7))) & 1)
+        column = column + 1 if column + 1 < columns else 0
+    return value
+
+
+@kernel
+def turn(bits: Array, columns: int, shifts: Array, out: int, stride: int, wrapped: Array) -> None:
+    """Write the packed rows `bits`, rolled by each shift, at `out + place * stride`.
+
+    Bits that pad a row come out arbitrary, and up to a vector past the last row is overwritten.
+    `wrapped` is scratch for one row with its ends repeated, and two vectors more.
+    """
+    row_bytes = bits.shape[1]
+    margin = (len(shifts) // 2 + 7) // 8
+    source = np.int64(wrapped.ctypes.data)
+    for row in range(len(bits)):
+        line = bits[row]
+        whole = columns // 8
+        for byte in range(whole):
+            wrapped[margin + byte] = line[byte]
+        for byte in range(margin):
+            wrapped[byte] = _byte_at(line, columns, 8 * (byte - margin) % columns)
+        for byte in range(whole, row_bytes + margin + 1):
+            wrapped[margin + byte] = _byte_at(line, columns, 8 * byte % columns)
+        for place in range(len(shifts)):
+            first = 8 * margin - shifts[place]
+            up, down = v.splat(first & 7), v.splat(8 - (first & 7))
+            upper = v.splat(((0xFF << (first & 7)) & 0xFF) * 0x0101010101010101)
+            for byte in range(0, row_bytes, BYTES):
+                high = v.shift_left(v.load(source + (first >> 3) + byte), up)
+                low = v.shift_right(v.load(source + (first >> 3) + byte + 1), down)
+                merged = v.differ(low, v.both(upper, v.differ(low, high)))
+                v.store(out + place * stride + row * row_bytes + byte, merged)
+
+
+@kernel
+def merit(differing: int, valid: int, normalised: bool) -> int:
+    """`Scoring.merit` for one pair that overlaps."""
+    m = valid - 2 * differing
+    whole, rest = divmod(m * abs(m) if normalised else m, valid)
+    return (whole << MERIT_BITS) + (rest << MERIT_BITS) // valid
+
+
+@kernel
+def tally(sums: Vector, code: Vector, mask: Vector, other: Vector, other_mask: Vector) -> Vector:
+    """Add valid bits to the low half of each word, and differing bits to the high half."""
+    valid = v.both(mask, other_mask)
+    differing = v.count_ones(v.both(valid, v.differ(code, other)))
+    return v.add(sums, v.add(v.count_ones(valid), v.shift_left(differing, v.splat(32))))
+
+
+@kernel
+def _counts(sums: Vector, code: Vector, mask: Vector, other: int, stride: int) -> Vector:
+    return tally(sums, code, mask, v.load(other), v.load(other + stride))
+
+
+@kernel
+def score_pairs(
+    probe_codes: Array,
+    probe_masks: Array,
+    codes: Array,
+    masks: Array,
+    pairs: Array,
+    columns: int,
+    shifts: Array,
+    normalised: bool,
+    bars: Array,
+    scratch: Array,
+    out: Array,
+) -> int:
+    """Write the pairs that reach their probe's bar to the columns of `out`; return how many.
+
+    `scratch` is zeroed uint8 (len(shifts) + TOGETHER + 1, 2, padded code bytes).
+    """
+    size, stride = codes.shape[1] * codes.shape[2], scratch.shape[2]
+    turned = np.int64(scratch.ctypes.data)
+    others = turned + 2 * len(shifts) * stride
+    wrapped = scratch[-1].reshape(-1)
+    best = np.empty((TOGETHER, 4), np.int64)
+    kept, first, current = 0, 0, -1
+    while first < pairs.shape[1]:
+        probe = pairs[0, first]
+        if probe != current:
+            turn(probe_codes[probe], columns, shifts, turned, 2 * stride, wrapped)
+            turn(probe_masks[probe], columns, shifts, turned + stride, 2 * stride, wrapped)
+            current = probe
+        taken = 0
+        while taken < min(TOGETHER, pairs.shape[1] - first) and pairs[0, first + taken] == probe:
+            start = np.int64(pairs[1, first + taken]) * size
+            v.copy(others + 2 * taken * stride, codes.ctypes.data + start, size)
+            v.copy(others + (2 * taken + 1) * stride, masks.ctypes.data + start, size)
+            best[taken, 1] = 0
+            taken += 1
+        for place in range(len(shifts)):
+            own = turned + 2 * place * stride
+            a = b = c = d = v.splat(0)
+            if taken > 2:
+                for at in range(0, size, BYTES):
+                    code, mask = v.load(own + at), v.load(own + stride + at)
+                    a = _counts(a, code, mask, others + at, stride)
+                    b = _counts(b, code, mask, others + 2 * stride + at, stride)
+                    c = _counts(c, code, mask, others + 4 * stride + at, stride)
+                    d = _counts(d, code, mask, others + 6 * stride + at, stride)
+            else:
+                for at in range(0, size, BYTES):
+                    code, mask = v.load(own + at), v.load(own + stride + at)
+                    a = _counts(a, code, mask, others + at, stride)
+                    b = _counts(b, code, mask, others + 2 * stride + at, stride)
+            sums = (v.total(a), v.total(b), v.total(c), v.total(d))
+            for k in range(taken):
+                differing, valid = sums[k] >> 32, sums[k] & 0xFFFFFFFF
+                m = valid - 2 * differing
+                lead = m * abs(m) if normalised else m
+                if valid and (best[k, 1] == 0 or lead * best[k, 1] > best[k, 3] * valid):
+                    best[k, 0], best[k, 1] = differing, valid
+                    best[k, 2], best[k, 3] = shifts[place], lead
+        for k in range(taken):
+            if best[k, 1] and merit(best[k, 0], best[k, 1], normalised) >= bars[probe]:
+                out[0, kept], out[1, kept] = probe, pairs[1, first + k]
+                out[2, kept], out[3, kept], out[4, kept] = best[k, 0], best[k, 1], best[k, 2]
+                kept += 1
+        first += taken
+    return kept
+
+
+def new_scratch(code_bytes: int, shifts: int) -> Array:
+    scratch: Array = v.aligned((shifts + TOGETHER + 1, 2, (code_bytes // 64 + 3) * 64), np.uint8)
+    return scratch

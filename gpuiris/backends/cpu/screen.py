@@ -1,0 +1,144 @@
+"""The cascade's screen: stage one on bit-sliced tiles, stage two by population counts."""
+
+import numpy as np
+
+from gpuiris.backends.cpu import exact, slicing
+from gpuiris.backends.cpu import vectors as v
+from gpuiris.backends.cpu.slicing import BLOCK, COUNT_PLANES
+from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, kernel
+from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS
+from gpuiris.templates import Array
+
+TERM_BYTES = 1 << 18  # of patterns' terms that stay in the L2 cache while every tile passes
+SIGN = (COUNT_PLANES - 1) * BYTES
+
+
+@kernel
+def list_terms(centres: Array, chosen: Array) -> tuple[Array, Array]:
+    """Each pattern's planes for `slicing.count`, and the block that each pattern starts at.
+
+    A chosen zero differs where its plane is set, and a chosen one where it is not. The shorter
+    of the two lists is filled with the planes that follow the grid's: all zeros, then all ones.
+    """
+    starts = np.zeros(len(centres) + 1, np.int64)
+    for pattern in range(len(centres)):
+        zeros = ones = 0
+        for word in range(centres.shape[1]):
+            ones += v.word_ones(chosen[pattern, word] & centres[pattern, word])
+            zeros += v.word_ones(chosen[pattern, word] & ~centres[pattern, word])
+        starts[pattern + 1] = starts[pattern] + (2 * max(zeros, ones) + BLOCK - 1) // BLOCK
+    terms = np.empty(starts[-1] * BLOCK, np.uint32)
+    for pattern in range(len(centres)):
+        for value in range(2):
+            at = starts[pattern] * BLOCK + value
+            for word in range(centres.shape[1]):
+                bits = chosen[pattern, word] & (centres[pattern, word] ^ (value - 1))
+                while bits:
+                    terms[at] = (64 * word + v.trailing_zeros(bits)) * BYTES
+                    bits &= bits - 1
+                    at += 2
+            while at < starts[pattern + 1] * BLOCK:
+                terms[at] = (64 * centres.shape[1] + value) * BYTES
+                at += 2
+    return terms, starts
+
+
+@kernel
+def _strength(
+    own_codes: int, own_masks: int, shifts: int, code: int, mask: int, size: int
+) -> float:
+    best = np.float32(-np.inf)
+    for first in range(0, shifts * size, size):
+        sums = v.splat(0)
+        for at in range(0, size, BYTES):
+            own_code, own_mask = v.load(own_codes + first + at), v.load(own_masks + first + at)
+            sums = exact.tally(sums, own_code, own_mask, v.load(code + at), v.load(mask + at))
+        total = v.total(sums)
+        valid = total & 0xFFFFFFFF
+        m = valid - 2 * (total >> 32)
+        if valid:
+            best = max(best, np.float32(m * abs(m)) / np.float32(valid))
+    return best  # type: ignore[return-value]
+
+
+@kernel
+def screen_run(
+    terms: Array,
+    starts: Array,
+    own_codes: Array,
+    own_masks: Array,
+    cuts: Array,
+    bars: Array,
+    codes: Array,
+    masks: Array,
+    levels: Array,
+    places: Array,
+    planes: Array,
+    numbers: Array,
+    squares: Array,
+) -> Array:
+    """The patterns, rows and strengths that pass, as float64 (count, 3).
+
+    The rows come in order of level, so most tiles have one cut-off. Each tile takes a plane for
+    each bit, two constant ones, and one that marks each level's lanes; all start as zeros.
+    """
+    size, shifts, tiles = codes.shape[1], own_codes.shape[1], (len(codes) + LANES - 1) // LANES
+    tile_planes = 8 * size + 2 + LEVELS
+    base, start = np.int64(planes.ctypes.data), np.int64(numbers.ctypes.data)
+    counted = start + COUNT_PLANES * BYTES
+    for tile in range(tiles):
+        first = tile * tile_planes
+        slicing.slice_tile(
+            codes[tile * LANES : (tile + 1) * LANES], places, base + first * BYTES, squares
+        )
+        planes[first + 8 * size + 1] = -1
+        for lane in range(min(LANES, len(codes) - tile * LANES)):
+            planes[first + 8 * size + 2 + levels[tile * LANES + lane], lane >> 6] |= 1 << (
+                lane & 63
+            )
+    group = max(1, TERM_BYTES * len(cuts) // max(1, 4 * BLOCK * (starts[-1] - starts[0])))
+    marks = np.empty((min(group, len(cuts)), tiles * WORDS), np.int64)
+    found, count = np.empty((1024, 3)), 0
+    for first in range(0, len(cuts), group):
+        last = min(first + group, len(cuts))
+        for tile in range(tiles):
+            own = base + tile * tile_planes * BYTES
+            lowest, highest = levels[tile * LANES], levels[min(len(codes), (tile + 1) * LANES) - 1]
+            present = v.splat(0)
+            for level in range(lowest, highest + 1):
+                present = v.either(present, v.load(own + (8 * size + 2 + level) * BYTES))
+            for pattern in range(first, last):
+                # The count starts so that its top bit is set once it passes the cut-off.
+                slicing.fill(start, COUNT_PLANES, MAX_CHOSEN_BITS - cuts[pattern, lowest])
+                for level in range(lowest + 1, highest + 1):
+                    lanes = v.load(own + (8 * size + 2 + level) * BYTES)
+                    value = MAX_CHOSEN_BITS - cuts[pattern, level]
+                    for plane in range(COUNT_PLANES):
+                        old = v.load(start + plane * BYTES)
+                        change = v.both(lanes, v.differ(old, v.splat(-((value >> plane) & 1))))
+                        v.store(start + plane * BYTES, v.differ(old, change))
+                offsets = terms.ctypes.data + 4 * BLOCK * starts[pattern]
+                slicing.count(own, offsets, starts[pattern + 1] - starts[pattern], start, counted)
+                passed = v.differ(present, v.both(present, v.load(counted + SIGN)))
+                v.store(marks.ctypes.data + ((pattern - first) * tiles + tile) * BYTES, passed)
+        listed = slicing.marked_pairs(marks[: last - first])
+        if count + listed.shape[1] > len(found):
+            found = np.concatenate((found[:count], np.empty((count + listed.shape[1], 3))))
+        for i in range(listed.shape[1]):
+            pattern, row = first + listed[0, i], np.int64(listed[1, i])
+            ahead = np.int64(listed[1, min(i + 4, listed.shape[1] - 1)]) * size
+            for at in range(ahead, ahead + size, 64):
+                v.prefetch(codes.ctypes.data + at)
+                v.prefetch(masks.ctypes.data + at)
+            strength = _strength(
+                np.int64(own_codes.ctypes.data) + pattern * shifts * size,
+                np.int64(own_masks.ctypes.data) + pattern * shifts * size,
+                shifts,
+                np.int64(codes.ctypes.data) + row * size,
+                np.int64(masks.ctypes.data) + row * size,
+                size,
+            )
+            if strength >= bars[pattern, levels[row]]:
+                found[count, 0], found[count, 1], found[count, 2] = pattern, row, strength
+                count += 1
+    return found[:count]

@@ -1,0 +1,71 @@
+"""Runs every kernel on a small input and compares it with the reference."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gpuiris.backends.cuda import FULL, CudaBackend
+from gpuiris.backends.protocol import LEVELS, Backend, FilterShape, Grid, Patterns
+from gpuiris.backends.reference import NumpyBackend
+from gpuiris.scores import NO_BAR, Scoring
+from gpuiris.templates import Geometry, Templates
+
+
+def _checks(cuda: CudaBackend) -> Iterator[tuple[str, Any, Any]]:
+    reference, random = NumpyBackend(), np.random.default_rng(0)
+
+    def both(call: Callable[[Backend], Any]) -> tuple[Any, Any]:
+        return call(cuda), call(reference)
+
+    def noise(*shape: int) -> Any:
+        return random.integers(0, 256, shape, np.uint8)
+
+    # More than one tile each way, and more steps than the pipeline has stages.
+    geometry = Geometry(9, 109)
+    codes = (random.random((150, 9, 109)) < 0.2).cumsum(axis=-1) % 2 == 1
+    gallery = Templates.pack(codes, random.random(codes.shape) < 0.95)
+    probes, scoring, rows = gallery[::7].rolled(2), Scoring(geometry, 3), slice(3, 150)
+    bars = np.full(len(probes), scoring.bar(0.44))
+    expected = reference.scan(probes, gallery, rows, scoring, bars).by_pair().columns()
+    for name, group in (("filter_full", FULL), ("filter_bound", 2)):
+        yield (
+            name,
+            cuda.scan(probes, gallery, rows, scoring, bars, group).by_pair().columns(),
+            expected,
+        )
+    pairs, raw = np.array([np.arange(len(probes))] * 2), Scoring(geometry, 3, normalised=False)
+    bars = np.full(len(probes), NO_BAR)
+    yield (
+        "score_pairs",
+        *both(lambda b: b.score_pairs(probes, gallery, pairs, raw, bars).by_pair().columns()),
+    )
+
+    grid = Grid(noise(150, 128), noise(150, 128), noise(150) % LEVELS)
+    patterns = Patterns(noise(70, 128), noise(70, 128), noise(70, 3, 128), noise(70, 3, 128))
+    cuts = random.integers(215, 245, (70, LEVELS), np.int32)
+
+    def screened(backend: Backend) -> list[Any]:
+        found, strengths = backend.screen(
+            patterns, grid, 149, cuts, np.ones(cuts.shape, np.float32)
+        )
+        return [column[np.lexsort(found)] for column in (*found, strengths)]
+
+    yield "filter_screen or strengths", *both(screened)
+
+    shape, shifts = FilterShape(geometry, 6, 6, (0, 3)), np.array([0, -2])
+    nodes, expected_nodes = both(lambda b: b.bloom_filters(gallery[:60], shape, shifts))
+    yield "bloom_transform", nodes, expected_nodes
+    own, roots, trees = (
+        nodes[:5],
+        nodes[20:57, 1].copy(),
+        np.tile(nodes, (2, 1, 1, 1)).reshape(40, 6, *nodes.shape[2:]),
+    )
+    selected, expected_roots = both(lambda b: b.select_roots(own, roots, 37, 4))
+    yield "score_roots or select_roots", selected, expected_roots
+    yield "descend", *both(lambda b: b.descend(own, trees, selected))
+
+
+def first_fault(cuda: CudaBackend) -> str | None:
+    """The name of the first kernel that disagrees with the reference."""
+    return next((name for name, *results in _checks(cuda) if not np.array_equal(*results)), None)

@@ -1,0 +1,149 @@
+"""The `numpy` backend: the short, plain statement of each primitive."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gpuiris.backends.protocol import SIMILARITY_SCALE, FilterShape, Grid, Patterns
+from gpuiris.scores import Hits, Scoring
+from gpuiris.templates import Array, Templates, count_bits, spans
+
+CHUNK_BITS = 1 << 24
+
+
+def _signs(codes: Array, masks: Array) -> Array:
+    """Packed bits as rows of +1, -1 and 0 where masked. Sums of up to 2^24 are exact in float32."""
+    ones, valid = (np.unpackbits(a.reshape(len(a), -1), axis=1) for a in (codes & masks, masks))
+    return np.array(2 * ones.view(np.int8) - valid.view(np.int8), np.float32)
+
+
+def _best(
+    pairs: Array, scoring: Scoring, bars: Array, counts: Callable[[int], tuple[Array, Array]]
+) -> Hits:
+    """The pairs that reach their bar, given their differing and valid bits at any shift."""
+    differing, valid = np.array([counts(int(shift)) for shift in scoring.shifts]).swapaxes(0, 1)
+    merits = scoring.merit(differing, valid)
+    first_best = merits.argmax(axis=0), np.arange(pairs.shape[1])
+    hits = Hits.of(*pairs, differing[first_best], valid[first_best], scoring.shifts[first_best[0]])
+    return hits[merits[first_best] >= bars[hits.probe]]
+
+
+def _similarity(a: Array, b: Array) -> Array:
+    common = np.bitwise_count(a[..., :-1, :] & b[..., :-1, :]).sum(axis=-2, dtype=np.float32)
+    sizes = np.maximum(a[..., -1, :] + b[..., -1, :], 1).astype(np.float32)
+    similarity: Array = (common * np.float32(SIMILARITY_SCALE) / sizes).astype(np.int64).sum(-1)
+    return similarity
+
+
+class NumpyBackend:
+    name = "numpy"
+    description = f"NumPy {np.__version__}, the reference"
+
+    def scan(
+        self, probes: Templates, gallery: Templates, rows: slice, scoring: Scoring, bars: Array
+    ) -> Hits:
+        size = min(1024, max(1, CHUNK_BITS // scoring.geometry.bits))
+        return Hits.join(
+            [
+                self._all_pairs(probes[some], gallery[others], scoring, bars[some]).moved(
+                    some.start, others.start
+                )
+                for some in spans(len(probes), max(1, size // 8))
+                for others in spans(rows.stop, size, rows.start)
+            ]
+        )
+
+    def _all_pairs(
+        self, probes: Templates, gallery: Templates, scoring: Scoring, bars: Array
+    ) -> Hits:
+        theirs = _signs(gallery.codes, gallery.masks).T
+        their_masks = np.abs(theirs)
+
+        def counts(shift: int) -> tuple[Array, Array]:
+            rolled = probes.rolled(shift)
+            own = _signs(rolled.codes, rolled.masks)
+            m, n = own @ theirs, np.abs(own) @ their_masks
+            return ((n - m) / 2).astype(np.int32).ravel(), n.astype(np.int32).ravel()
+
+        return _best(np.indices((len(probes), len(gallery))).reshape(2, -1), scoring, bars, counts)
+
+    def score_pairs(
+        self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, bars: Array
+    ) -> Hits:
+        def score(listed: Array) -> Hits:
+            distinct, places = np.unique(listed[0], return_inverse=True)
+            own, theirs = probes[distinct], gallery[listed[1]]
+
+            def counts(shift: int) -> tuple[Array, Array]:
+                rolled = own.rolled(shift)[places]
+                valid = rolled.masks & theirs.masks
+                return count_bits((rolled.codes ^ theirs.codes) & valid), count_bits(valid)
+
+            return _best(listed, scoring, bars, counts)
+
+        chunks = spans(pairs.shape[1], scoring.geometry.chunk_rows)
+        return Hits.join([score(pairs[:, some]) for some in chunks])
+
+    def screen(
+        self, patterns: Patterns, grid: Grid, rows: int, cuts: Array, bars: Array
+    ) -> tuple[Array, Array]:
+        size = max(1, CHUNK_BITS // (8 * grid.codes.shape[1]))
+        passed = [np.empty((2, 0), np.int64)]
+        for some in spans(len(cuts), min(size, 1024)):
+            own = _signs(patterns.centres[some], patterns.chosen[some])
+            for others in spans(rows, min(size, 8192)):
+                theirs = _signs(grid.codes[others], np.full_like(grid.codes[others], 0xFF))
+                differing = (np.abs(own).sum(axis=1, keepdims=True) - own @ theirs.T) / 2
+                pattern, row = np.nonzero(differing <= cuts[some][:, grid.levels[others]])
+                passed.append(np.array([pattern + some.start, row + others.start]))
+        pairs = np.concatenate(passed, axis=1)
+        strengths = np.empty(pairs.shape[1], np.float32)
+        for some in spans(len(strengths), size):
+            pattern, row = pairs[:, some]
+            valid = patterns.masks[pattern] & grid.masks[row, None]
+            differing = (patterns.codes[pattern] ^ grid.codes[row, None]) & valid
+            n, d = (np.bitwise_count(bits).sum(-1, dtype=np.int64) for bits in (valid, differing))
+            lead = ((n - 2 * d) * np.abs(n - 2 * d)).astype(np.float32)
+            ratios = lead / np.maximum(n, 1).astype(np.float32)
+            strengths[some] = np.where(n > 0, ratios, -np.inf).max(axis=1)
+        kept = strengths >= bars[pairs[0], grid.levels[pairs[1]]]
+        return pairs[:, kept], strengths[kept]
+
+    def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
+        nodes = np.zeros((len(templates), len(shifts), *shape.node_shape), np.uint32)
+        band_rows = np.add.outer(shape.bands, np.arange(shape.height))
+        digits = (1 << np.arange(shape.height, dtype=np.uint32))[:, None]
+        for some in spans(len(templates), shape.geometry.chunk_rows):
+            codes, masks = templates[some].unpack()
+            values = (codes[:, band_rows] * digits).sum(axis=2, dtype=np.uint32)
+            usable = 2 * masks[:, band_rows].sum(axis=2) >= shape.height
+            if shape.height >= 3:
+                usable &= (values != 0) & (values != digits.sum())
+            template, band, column = np.nonzero(usable)
+            value = values[usable]
+            for place, shift in enumerate(shifts):
+                block = (column + shift) % shape.geometry.columns // shape.width
+                where = (template + some.start, place, value // 32, band * shape.blocks + block)
+                np.bitwise_or.at(nodes, where, 1 << value % 32)
+        nodes[:, :, -1] = np.bitwise_count(nodes[:, :, :-1]).sum(axis=2)
+        return nodes
+
+    def select_roots(self, probes: Array, roots: Array, trees: int, count: int) -> Array:
+        selected = np.empty((2, len(probes), count), np.int32)
+        for row, probe in enumerate(probes):
+            similarity = np.array([_similarity(shifted, roots[:trees]) for shifted in probe])
+            best = np.sort(np.argsort(-similarity.max(axis=0), kind="stable")[:count])
+            selected[:, row] = best, similarity[:, best].argmax(axis=0)
+        return selected
+
+    def descend(self, probes: Array, nodes: Array, selected: Array) -> Array:
+        leaves = nodes.shape[1] // 2 + 1
+        reached = np.empty(selected.shape[1:], np.int32)
+        for row, (probe, trees, places) in enumerate(zip(probes, *selected, strict=True)):
+            node = np.ones(len(trees), np.int64)  # the root is 1, and n has children 2n and 2n + 1
+            for _ in range(leaves.bit_length() - 1):
+                left = _similarity(probe[places], nodes[trees, 2 * node - 2])
+                right = _similarity(probe[places], nodes[trees, 2 * node - 1])
+                node = 2 * node + (right > left)
+            reached[row] = node - leaves
+        return reached

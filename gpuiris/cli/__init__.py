@@ -1,0 +1,33 @@
+"""The command line: parses, calls the library, prints."""
+
+import logging
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+
+from gpuiris.errors import GpuirisError
+from gpuiris.progress import log, show_progress
+
+
+def main() -> None:
+    from gpuiris.cli.commands import app
+
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    # Batch systems end a job with SIGTERM; save the checkpoint then, as for Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(ValueError, OSError):  # each open segment takes a descriptor
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    try:
+        with show_progress():
+            app(prog_name="gpuiris")
+    except GpuirisError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        sys.exit(f"Error: {error.filename}: {cause}." if error.filename else f"Error: {cause}.")
+    except MemoryError as error:
+        sys.exit(f"Error: out of memory. {error}")

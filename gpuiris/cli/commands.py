@@ -1,0 +1,209 @@
+"""The commands. Each one's parameters are named as those of the library's verb."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import gpuiris
+from gpuiris.cli import options as o
+from gpuiris.cli import reports
+from gpuiris.jobs.jobfile import run_steps
+from gpuiris.methods import METHODS
+
+# A traceback with local variables would print templates.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"gpuiris {gpuiris.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def overview(
+    version: Annotated[
+        bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Batch iris identification and de-duplication on GPUs and CPUs."""
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path, Argument(help="A new folder for the data and the results.")],
+    count: Annotated[int, Option(help="Templates to generate.")] = 20_000,
+    backend: o.Backend = None,
+) -> None:
+    """Generate templates, enrol them, and de-duplicate them with each method."""
+    reports.table(gpuiris.demo(**o.given(locals())))
+    print(f"See {folder / 'exhaustive' / 'duplicates.csv'} and the files beside it.")
+
+
+@app.command()
+def synth(
+    output: Annotated[Path, Argument(help="The .npz file to write.")],
+    count: Annotated[int, Option(help="Templates in all.")] = 1000,
+    captures: Annotated[int, Option(help="Templates of each of a subject's two eyes.")] = 1,
+    duplicates: Annotated[
+        float, Option(help="Share of subjects that are an earlier one again.")
+    ] = 0.01,
+    hard: Annotated[bool, Option("--hard", help="Noisy captures and heavier masks.")] = False,
+    rows: int = 20,
+    columns: int = 512,
+    rotation: Annotated[int, Option(help="Columns that a capture may turn each way.")] = 8,
+    seed: Annotated[int, Option(help="Another seed gives other people.")] = 0,
+    visit: Annotated[int, Option(help="Another visit gives new captures of the same people.")] = 0,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Write labelled synthetic templates."""
+    gpuiris.synth(**o.given(locals()))
+    print(f"Wrote {count:,} templates to {output}.")
+
+
+@app.command()
+def enroll(
+    gallery: o.GalleryPath,
+    inputs: o.Inputs,
+    encoder: o.Encoder = None,
+    skip_bad: o.SkipBad = False,
+    allow_mismatch: o.AllowMismatch = False,
+) -> None:
+    """Create a gallery or append to it, all or nothing."""
+    keywords = o.given(locals())
+    reports.enrolment(gpuiris.enroll(keywords.pop("gallery"), *keywords.pop("inputs"), **keywords))
+
+
+@app.command()
+def remove(
+    gallery: o.GalleryPath, ids: Annotated[list[str], Argument(help="The records' ids.")]
+) -> None:
+    """Erase records from a gallery and its indexes, all or nothing."""
+    print(f"Removed {gpuiris.remove(gallery, ids):,} records.")
+
+
+@app.command()
+def info(
+    gallery: o.GalleryPath,
+    verify: Annotated[bool, Option("--verify", help="Check every checksum.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Describe a gallery."""
+    described = gpuiris.info(gallery, verify)
+    if as_json:
+        print(json.dumps(described, indent=1))
+    else:
+        reports.fields(described)
+
+
+@app.command()
+def index(
+    gallery: o.GalleryPath,
+    method: Annotated[
+        str, Option(help=", ".join(name for name in METHODS if METHODS[name].indexed))
+    ] = "cascade",
+    backend: o.Backend = None,
+    max_shift: o.MaxShift = None,
+    score: o.Score = None,
+    threshold: o.Threshold = None,
+    fpir: o.Fpir = None,
+    recall: o.Recall = None,
+    options: o.Set = None,
+) -> None:
+    """Build or rebuild a method's index. Its --set and --recall become the gallery's defaults."""
+    reports.fields(gpuiris.index(**o.given(locals())))
+
+
+@app.command()
+def identify(
+    gallery: o.GalleryPath,
+    probes: o.Inputs,
+    output: Annotated[Path, Option("--output", "-o", help="The CSV file for the hits.")],
+    top: Annotated[
+        int | None, Option(help="Each probe's K best, matching or not.", metavar="K")
+    ] = None,
+    overwrite: o.Overwrite = False,
+    resume: o.Resume = False,
+    encoder: o.Encoder = None,
+    skip_bad: o.SkipBad = False,
+    allow_mismatch: o.AllowMismatch = False,
+    method: o.Method = None,
+    backend: o.Backend = None,
+    max_shift: o.MaxShift = None,
+    score: o.Score = None,
+    threshold: o.Threshold = None,
+    fpir: o.Fpir = None,
+    recall: o.Recall = None,
+    options: o.Set = None,
+    audit: o.Audit = None,
+    workers: o.Workers = None,
+    scheduler: o.Scheduler = None,
+) -> None:
+    """Search a gallery for each probe."""
+    keywords = o.given(locals())
+    reports.identification(
+        gpuiris.identify(keywords.pop("gallery"), *keywords.pop("probes"), **keywords)
+    )
+
+
+@app.command()
+def dedup(
+    gallery: o.GalleryPath,
+    output: o.RunPath,
+    since: Annotated[
+        Path | None, Option(help="An earlier run: search only what was enrolled after it.")
+    ] = None,
+    eyes: o.Eyes = None,
+    same_side: o.SameSide = None,
+    overwrite: o.Overwrite = False,
+    resume: o.Resume = False,
+    method: o.Method = None,
+    backend: o.Backend = None,
+    max_shift: o.MaxShift = None,
+    score: o.Score = None,
+    threshold: o.Threshold = None,
+    fpir: o.Fpir = None,
+    recall: o.Recall = None,
+    options: o.Set = None,
+    audit: o.Audit = None,
+    workers: o.Workers = None,
+    scheduler: o.Scheduler = None,
+) -> None:
+    """Find the people who are enrolled more than once."""
+    reports.deduplication(gpuiris.dedup(**o.given(locals())))
+
+
+@app.command()
+def recluster(
+    gallery: o.GalleryPath,
+    run: Annotated[Path, Argument(help="A finished run of dedup.")],
+    output: o.RunPath,
+    threshold: Annotated[float | None, Option(help="A stricter threshold than the run's.")] = None,
+    eyes: o.Eyes = None,
+    same_side: o.SameSide = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Write a run's tables again, at a stricter threshold or by another rule, with no search."""
+    reports.deduplication(gpuiris.recluster(**o.given(locals())))
+
+
+@app.command()
+def run(
+    job: Annotated[Path, Argument(help="A TOML job file.")],
+    var: Annotated[
+        list[str] | None, Option(help="Fills ${NAME} in the file.", metavar="NAME=VALUE")
+    ] = None,
+) -> None:
+    """Run the steps of a job file."""
+    for command, result in run_steps(job, o.assignments(var)):
+        reports.BY_COMMAND[command](result)
+
+
+@app.command()
+def doctor() -> None:
+    """Say which backends work, and why one does not."""
+    for name, (works, detail) in gpuiris.doctor().items():
+        print(f"{name}: {'works' if works else 'does not work'}: {detail}")

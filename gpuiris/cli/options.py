@@ -1,0 +1,84 @@
+"""Arguments and options that several commands share. None means that one was not given."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from gpuiris.backends import BACKENDS
+from gpuiris.errors import InputError
+from gpuiris.methods import METHODS
+
+
+def _search(text: str, *names: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=text, metavar=metavar, show_default=False, rich_help_panel="Search")
+
+
+GalleryPath = Annotated[Path, Argument(help="The gallery's folder.")]
+Inputs = Annotated[list[Path], Argument(help="Template files (.npz, .h5), or folders of them.")]
+RunPath = Annotated[Path, Option("--output", "-o", help="The folder for the results.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace this command's earlier results.")]
+Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint, if there is one.")]
+
+Encoder = Annotated[str | None, Option(help="The encoder's name, in place of the input's.")]
+SkipBad = Annotated[bool, Option("--skip-bad", help="List blank codes and empty masks, and go on.")]
+AllowMismatch = Annotated[
+    bool, Option("--allow-mismatch", help="Accept templates that look like another encoder's.")
+]
+
+Eyes = Annotated[
+    str | None, Option(help="Whether 'either' eye (the default) or 'both' must match.")
+]
+SameSide = Annotated[
+    bool | None,
+    Option(
+        "--same-side/--any-side",
+        help="Do not count a left eye that matches a right one.",
+        show_default=False,
+    ),
+]
+
+Method = Annotated[
+    str | None, _search(f"{', '.join(METHODS)}. Default: exhaustive, which is exact.")
+]
+Backend = Annotated[str | None, _search(f"auto (the default), {', '.join(BACKENDS)}.")]
+MaxShift = Annotated[int | None, _search("Columns of rotation to try each way. Default: 16.")]
+Score = Annotated[str | None, _search("normalised (the default) or raw.")]
+Threshold = Annotated[
+    float | None, _search("The highest score that matches. Default: from --fpir.")
+]
+Fpir = Annotated[
+    float | None, _search("The accepted chance that a new eye matches a stranger. Default: 1e-4.")
+]
+Recall = Annotated[
+    float | None, _search("The share of matches that the cascade keeps. Default: 0.999.")
+]
+Set = Annotated[
+    list[str] | None,
+    _search("A setting of the method; may be repeated.", "--set", metavar="NAME=VALUE"),
+]
+Audit = Annotated[
+    int | None, _search("Repeat this many probes exhaustively, and report the recall.")
+]
+Workers = Annotated[int | None, _search("Start a private dask cluster of this many workers.")]
+Scheduler = Annotated[str | None, _search("Use the dask cluster at this address.")]
+
+
+def assignments(texts: list[str] | None) -> dict[str, str]:
+    for text in texts or ():
+        if "=" not in text:
+            raise InputError(f"{text!r} must be written NAME=VALUE.")
+    return dict(text.split("=", 1) for text in texts or ())
+
+
+def given(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A command's parameters as the library's keywords, less those left out."""
+    keywords = {name: value for name, value in parameters.items() if value is not None}
+    if options := assignments(keywords.pop("options", None)):
+        try:
+            keywords["options"] = {
+                name: int(x) if x.isdigit() else float(x) for name, x in options.items()
+            }
+        except ValueError as error:
+            raise InputError(f"--set takes numbers: {error}.") from None
+    return keywords

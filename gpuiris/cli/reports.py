@@ -1,0 +1,92 @@
+"""What each command prints when it has finished."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gpuiris import Deduplication, Enrolment, Identification, Table
+
+
+def _skipped(skipped: Iterable[tuple[str, str]]) -> None:
+    for name, cause in skipped:
+        print(f"Skipped {name!r}: {cause}")
+
+
+def _search(summary: dict[str, Any]) -> None:
+    work, misses, counts = summary["workload"], summary["estimated_misses"], summary["counts"]
+    if work["fraction"] is not None:
+        print(
+            f"Searched {work['pairs']:,} pairs in {summary['search_seconds']:.3g} s, "
+            f"with {work['fraction']:.3g} of an exhaustive search's bit comparisons."
+        )
+    if misses["mates"]:
+        low, high = misses["interval"]
+        print(
+            f"Estimated miss rate within {misses['band']} of the threshold: {misses['rate']:.2%} "
+            f"(95% interval {low:.2%} to {high:.2%}), from {misses['mates']:,} planted mates."
+        )
+    elif summary["method"] != "exhaustive":
+        exact = misses["rate"] == 0
+        print(
+            "Estimated miss rate:",
+            "0, as every pair was scored." if exact else "unknown. Use --audit.",
+        )
+    if audit := summary.get("audit"):
+        low, high = audit["interval"]
+        recall = f"{audit['recall']:.2%}" if audit["matches"] else "unknown"
+        print(
+            f"Audit of {audit['probes']:,} probes: found {audit['found']:,} of {audit['matches']:,} "
+            f"matches; recall {recall} (95% interval {low:.2%} to {high:.2%})."
+        )
+    print(
+        f"{counts['match']:,} match, {counts['no_match']:,} no_match, {counts['inconclusive']:,} inconclusive."
+    )
+    if counts["inconclusive"]:
+        print("Inconclusive records are too masked to count as new; the status table lists them.")
+
+
+def enrolment(result: Enrolment) -> None:
+    _skipped(result.skipped)
+    print(f"Enrolled {result.enrolled:,} templates; the gallery holds {result.templates:,}.")
+
+
+def identification(result: Identification) -> None:
+    _skipped(result.summary["skipped"])
+    _search(result.summary)
+    counts = result.summary["counts"]
+    print(f"Wrote {counts['hits']:,} hits for {counts['probes']:,} probes.")
+
+
+def deduplication(result: Deduplication) -> None:
+    _search(result.summary)
+    counts = result.summary["counts"]
+    print(
+        f"{counts['pairs']:,} matching pairs of templates; {counts['duplicates']:,} pairs of "
+        f"duplicate subjects ({counts['swapped']:,} with sides swapped) in {counts['clusters']:,} "
+        f"clusters; {counts['conflicts']:,} conflicts."
+    )
+    if result.summary["eyes"] == "both" and counts["one_eye_only"]:
+        print(f"Left out {counts['one_eye_only']:,} pairs of subjects that match on one eye only.")
+
+
+def fields(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        print(f"{name}: {value}")
+
+
+def table(result: Table) -> None:
+    import rich.table
+
+    shown = rich.table.Table(*result.columns, box=None)
+    for row in result:
+        shown.add_row(*(f"{x:.3g}" if isinstance(x, float) else str(x) for x in row.values()))
+    rich.print(shown)
+
+
+BY_COMMAND: dict[str, Callable[[Any], None]] = {
+    "enroll": enrolment,
+    "identify": identification,
+    "dedup": deduplication,
+    "recluster": deduplication,
+    "index": fields,
+    "info": fields,
+}

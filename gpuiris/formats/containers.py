@@ -1,0 +1,74 @@
+"""Opens `.npz` and `.h5` files as named arrays that are read a slice at a time."""
+
+import math
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import h5py
+import numpy as np
+
+from gpuiris.errors import InputError
+from gpuiris.templates import Array
+
+KEYS = ("codes", "masks", "columns", "ids", "subjects", "eyes", "encoder")
+
+
+class _Member:
+    """An array inside a zip file. Slices of its first axis must be read in order."""
+
+    def __init__(self, name: str, stream: IO[bytes], size: int) -> None:
+        npy = np.lib.format
+        modern = npy.read_magic(stream) > (1, 0)
+        header = npy.read_array_header_2_0 if modern else npy.read_array_header_1_0
+        self.shape, self._fortran, self.dtype = header(stream)
+        if self.dtype.hasobject:
+            raise InputError(
+                f"'{name}' is a pickled array, which is unsafe to load. Save it with a plain "
+                "type, such as astype(str) for labels."
+            )
+        if math.prod(self.shape) * self.dtype.itemsize != size - stream.tell():
+            raise InputError(f"'{name}' does not hold the {self.shape} that its header claims.")
+        self._stream = stream
+        self._whole: Array | None = None
+
+    def __getitem__(self, rows: Any) -> Array:
+        if self._fortran:
+            if self._whole is None:  # no row is contiguous, so map an unpacked, unnamed copy
+                with tempfile.TemporaryFile() as copy:
+                    shutil.copyfileobj(self._stream, copy)
+                    copy.flush()
+                    self._whole = np.memmap(copy, self.dtype, "r", 0, self.shape, "F")
+            return np.asarray(self._whole[rows])
+        shape = self.shape if rows is ... else (rows.stop - rows.start, *self.shape[1:])
+        return np.ndarray(
+            shape, self.dtype, self._stream.read(math.prod(shape) * self.dtype.itemsize)
+        )
+
+
+@contextmanager
+def open_npz(path: Path) -> Iterator[Mapping[str, Any]]:
+    with ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(path))
+        members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+        yield {
+            name: _Member(name, stack.enter_context(archive.open(info)), info.file_size)
+            if name in KEYS
+            else None
+            for name, info in members.items()
+        }
+
+
+@contextmanager
+def open_h5(path: Path) -> Iterator[Mapping[str, Any]]:
+    with h5py.File(path, "r", locking=False) as file:
+        arrays = {name: file.attrs[name] for name in ("columns", "encoder") if name in file.attrs}
+        for name in file:
+            arrays[name] = item = file[name] if name in KEYS else None
+            if item is not None and (not isinstance(item, h5py.Dataset) or item.shape is None):
+                raise InputError(f"'{name}' must be a dataset.")
+        yield arrays

@@ -1,0 +1,86 @@
+"""Result tables, and their CSV form."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from gpuiris.files import replacing
+from gpuiris.records import as_text
+from gpuiris.templates import Array, spans
+
+DECIMALS = 9
+_FORMULA_STARTS = ["=", "+", "-", "@", "\t", "\r", "\n"]
+
+
+class Table:
+    """Equal-length NumPy columns, each an attribute: `table.score`. Missing floats are NaN."""
+
+    def __init__(self, **columns: Array) -> None:
+        self.columns: Mapping[str, Array] = {
+            name: as_text(column) if column.dtype.kind == "S" else column
+            for name, column in columns.items()
+        }
+
+    @classmethod
+    def join(cls, parts: Iterable[Table]) -> Table:
+        """There must be at least one part."""
+        tables = list(parts)
+        names = tables[0].columns
+        return cls(**{name: np.concatenate([t[name] for t in tables]) for name in names})
+
+    def __getattr__(self, name: str) -> Array:
+        if name not in vars(self).get("columns", ()):
+            raise AttributeError(name)
+        return self.columns[name]
+
+    def __getitem__(self, name: str) -> Array:
+        return self.columns[name]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """The rows, as dictionaries of plain values."""
+        for row in zip(*(column.tolist() for column in self.columns.values()), strict=True):
+            yield dict(zip(self.columns, row, strict=True))
+
+    def __repr__(self) -> str:
+        return f"Table({len(self)} rows: {', '.join(self.columns)})"
+
+
+def _cells(column: Array) -> Any:
+    if column.dtype == bool:
+        return np.array(["false", "true"], object)[column.view(np.uint8)].tolist()
+    if column.dtype.kind == "f":
+        # Scores repeat, and formatting one costs far more than looking it up.
+        values, places = np.unique(column, return_inverse=True)
+        texts = ["" if x != x else repr(x) for x in np.round(values, DECIMALS).tolist()]
+        return np.array(texts, object)[places].tolist()
+    cells = column.tolist()
+    if column.dtype.kind in "TU":
+        # A leading apostrophe keeps a spreadsheet from running the text as a formula.
+        for row in np.flatnonzero(np.isin(column.astype("U1"), _FORMULA_STARTS)):
+            cells[row] = "'" + cells[row]
+    return cells
+
+
+def write_csv(path: Path, parts: Iterable[Table]) -> int:
+    """Write the header of the first part and the rows of all; return how many rows."""
+    count = 0
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as stream:
+        # With "\r\n" as its line ending, the csv module quotes both characters inside a cell.
+        writer = csv.writer(SimpleNamespace(write=lambda line: stream.write(line[:-2] + "\n")))
+        for place, table in enumerate(parts):
+            if place == 0:
+                writer.writerow(table.columns)
+            for rows in spans(len(table), 1 << 16):
+                cells = (_cells(column[rows]) for column in table.columns.values())
+                writer.writerows(zip(*cells, strict=True))
+            count += len(table)
+    return count

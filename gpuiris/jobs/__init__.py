@@ -1,0 +1,1 @@
+"""Whole jobs: enrolment, identification and de-duplication, in this process or on dask."""

@@ -1,0 +1,226 @@
+"""Runs tiles on dask: on a private local cluster, or on the user's."""
+
+import logging
+import os
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from importlib import import_module
+from typing import Any
+
+import dask
+from distributed import Client, Future, KilledWorker, Nanny, Scheduler, Security, SpecCluster
+
+from distributed.comm import CommClosedError
+
+from gpuiris.backends import choose
+from gpuiris.errors import ClusterError, GalleryError, GpuirisError
+from gpuiris.gallery import Gallery
+from gpuiris.jobs.plan import Plan
+from gpuiris.jobs.tiles import TILE_SEGMENTS, Batch, Outcome, search_tile
+from gpuiris.methods.base import Goal, Method
+from gpuiris.progress import log
+from gpuiris.threads import usable_cores
+from gpuiris.version import VERSION
+
+TASKS_PER_WORKER = 4  # that the scheduler holds at once
+HOME_SEGMENTS = 4  # for each worker, from which on every segment has a home
+PATIENCE_SECONDS = 600  # for a cluster without workers
+LOOPBACK = "127.0.0.1"
+
+# One tile uses all of a worker's cores or its whole GPU, however many threads dask gave it.
+_busy = threading.Lock()
+
+
+@lru_cache(maxsize=1)
+def _resident(version: str, path: str, stamp: tuple[int, str], content: str) -> Gallery:
+    """The worker's open gallery. It keeps its segments, and they their device copies."""
+    if version != VERSION:
+        raise ClusterError(
+            f"A worker runs gpuiris {VERSION}, not {version}. Install one version everywhere."
+        )
+    try:
+        return Gallery(path).as_of(stamp)
+    except (GalleryError, OSError) as error:
+        raise ClusterError(
+            f"A worker cannot see the gallery. It must be at {path} on every machine. ({error})"
+        ) from None
+
+
+def _greet(place: tuple[Any, ...], backend: str) -> str:
+    with _busy:
+        _resident(*place)
+        return choose(backend)[1]
+
+
+def _work(
+    place: tuple[Any, ...], backend: str, goal: Goal, method: Method, batch: Batch, segments: range
+) -> Outcome:
+    with _busy:
+        return search_tile(_resident(*place), choose(backend)[0], goal, method, batch, segments)
+
+
+def _place(gallery: Gallery) -> tuple[Any, ...]:
+    return VERSION, str(gallery.path), gallery.stamp, gallery.manifest.content()
+
+
+def share_out(
+    segments: range, total: int, workers: list[str], first: bool
+) -> list[tuple[range, str | None]]:
+    """Runs of segments, each with the worker that should take it, if any.
+
+    In a large gallery, segment i lives on worker i modulo their number. A small one fits on all
+    of them, and whoever is free takes the next batch; only the `first` few are split up.
+    """
+    homes = total >= HOME_SEGMENTS * len(workers)
+    step = len(workers) if homes or first else 1
+    return [
+        (segments[offset::step][start : start + TILE_SEGMENTS], workers[offset] if homes else None)
+        for start in range(0, -(-len(segments) // step), TILE_SEGMENTS)
+        for offset in range(step)
+        if segments[offset::step][start:]
+    ]
+
+
+class DaskRunner:
+    def __init__(self, client: Client, plan: Plan) -> None:
+        self._client = client
+        self._workers()
+        notes = client.run(_greet, _place(plan.gallery), plan.settings.backend, on_error="return")
+        for worker, note in notes.items():
+            if isinstance(note, Exception):
+                advice = (
+                    "" if isinstance(note, GpuirisError) else f" Does it have gpuiris {VERSION}?"
+                )
+                raise ClusterError(f"{worker}: {note}{advice}")
+        self.description = f"{len(notes)} dask workers: {' and '.join(sorted(set(notes.values())))}"
+
+    def _workers(self) -> list[str]:
+        started = time.monotonic()
+        for attempt in range(1 << 30):
+            if workers := sorted(self._client.nthreads()):
+                break
+            if attempt == 10:
+                log.warning("The cluster has no workers; waiting for one.")
+            if time.monotonic() - started > PATIENCE_SECONDS:
+                raise ClusterError("The cluster has no workers. Start some, and use --resume.")
+            time.sleep(0.5)
+        return workers
+
+    def _result(self, future: Future) -> Outcome:
+        while True:
+            try:
+                outcome: Outcome = future.result(timeout=10)
+                return outcome
+            except TimeoutError:
+                self._workers()
+            except KilledWorker as error:
+                raise ClusterError(
+                    f"Workers keep dying on one tile; check their memory. {error}"
+                ) from None
+
+    def run(
+        self, plan: Plan, batches: Iterable[Batch], advance: Callable[[int], None]
+    ) -> Iterator[tuple[Batch, Outcome]]:
+        gallery = plan.gallery
+        common = (_place(gallery), plan.settings.backend, plan.goal, plan.method)
+        pending: deque[tuple[Batch, Future, bool]] = deque()
+        parts: list[Outcome] = []
+
+        def collect(leave: int) -> Iterator[tuple[Batch, Outcome]]:
+            while len(pending) > leave:
+                batch, future, last = pending.popleft()
+                parts.append(self._result(future))
+                advance(parts[-1].work["pairs"])
+                if last:
+                    yield batch, Outcome.merge(parts, batch, plan.goal)
+                    parts.clear()
+
+        for number, batch in enumerate(batches):
+            workers = self._workers()
+            window = TASKS_PER_WORKER * len(workers)
+            total = len(gallery.manifest.segments)
+            tiles = share_out(batch.segments(gallery), total, workers, number < len(workers))
+            for place, (segments, home) in enumerate(tiles, 1):
+                # A home is a preference, so the tiles of a worker that dies go to the others.
+                where = {"workers": [home], "allow_other_workers": True} if home else {}
+                future = self._client.submit(_work, *common, batch, segments, pure=False, **where)
+                pending.append((batch, future, place == len(tiles)))
+                yield from collect(window)
+        yield from collect(0)
+
+
+def visible_gpus() -> list[str]:
+    """Values for `CUDA_VISIBLE_DEVICES`, one for each GPU. Counting them starts no context."""
+    try:
+        count = import_module("cupy").cuda.runtime.getDeviceCount()
+    except Exception:  # CuPy is missing, or has no driver
+        return []
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(gpu) for gpu in range(count)]
+
+
+def worker_environments(wanted: int, gpus: list[str], cores: int) -> list[dict[str, str]]:
+    count = min(wanted, len(gpus) or cores)
+    if count < wanted:
+        log.warning(f"Starting {count} workers, one for each {'GPU' if gpus else 'core'}.")
+    return [
+        {"NUMBA_NUM_THREADS": str(max(1, (cores + worker) // count))}
+        | ({"CUDA_VISIBLE_DEVICES": gpus[worker]} if gpus else {})
+        for worker in range(count)
+    ]
+
+
+def _local_client(stack: ExitStack, wanted: int, backend: str) -> Client:
+    """Workers on loopback, which accept only the TLS credentials that this process makes."""
+    quiet = {f"distributed.{role}.http.routes": [] for role in ("scheduler", "worker")}
+    # dask's default makes malloc return memory at once, and each tile then faults it back in.
+    trimming = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
+    stack.enter_context(dask.config.set(quiet | trimming))
+    security = Security.temporary()
+    shared = {"host": LOOPBACK, "protocol": "tls", "security": security, "dashboard": False}
+    shared["dashboard_address"] = f"{LOOPBACK}:0"
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuiris-"))
+    # Mapped segments count toward a worker's memory, but the system reclaims them by itself.
+    own = {
+        "nthreads": 1,
+        "memory_limit": 0,
+        "local_directory": folder,
+        "silence_logs": logging.CRITICAL,
+    }
+    gpus = visible_gpus() if backend in ("auto", "cuda") else []
+    workers = {
+        number: {"cls": Nanny, "options": shared | own | {"env": environment}}
+        for number, environment in enumerate(worker_environments(wanted, gpus, usable_cores()))
+    }
+    scheduler = {"cls": Scheduler, "options": shared | {"port": 0}}
+    cluster = SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
+    stack.enter_context(cluster)
+    client: Client = stack.enter_context(Client(cluster, set_as_default=False))
+    client.wait_for_workers(len(workers))
+    return client
+
+
+@contextmanager
+def dask_runner(plan: Plan) -> Iterator[DaskRunner]:
+    settings = plan.settings
+    with ExitStack() as stack:
+        if settings.workers:
+            client = _local_client(stack, settings.workers, settings.backend)
+        else:
+            try:
+                client = stack.enter_context(Client(settings.scheduler, set_as_default=False))
+            except (OSError, ValueError, TypeError, RuntimeError) as error:
+                raise ClusterError(
+                    f"Cannot reach the scheduler {settings.scheduler} ({error}). Check the address "
+                    "and dask's TLS settings."
+                ) from None
+        try:
+            yield DaskRunner(client, plan)
+        except (CancelledError, CommClosedError) as error:
+            raise ClusterError(f"The cluster went away ({error}). Go on with --resume.") from None

@@ -1,0 +1,156 @@
+"""The tables of a de-duplication, derived from its matching pairs in bounded memory."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from gpuiris.formats.tables import Table
+from gpuiris.jobs.checkpoint import Checkpoint
+from gpuiris.jobs.plan import Plan
+from gpuiris.jobs.status import FairChance, status_counts, statuses
+from gpuiris.jobs.subjects import Duplicates, Subjects, score_records
+from gpuiris.records import EYE_NAMES, Labels
+from gpuiris.scores import Hits
+from gpuiris.templates import Array, spans
+
+MAX_RECHECKED = 256  # records of one eye; a larger set is a placeholder, not a person
+
+
+class Groups:
+    """Connected components, fed edges a batch at a time. A group is named by its least member."""
+
+    def __init__(self, count: int) -> None:
+        self.of = np.arange(count)
+
+    def link(self, one: Array, other: Array) -> None:
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        ends = np.array([self.of[one], self.of[other]])
+        ends = ends[:, ends[0] != ends[1]]
+        if ends.size:
+            names, places = np.unique(ends, return_inverse=True)
+            edges = coo_array(
+                (np.ones(ends.shape[1], bool), tuple(places.reshape(2, -1))), (len(names),) * 2
+            )
+            _, firsts, joined = np.unique(
+                connected_components(edges, directed=False)[1], True, True
+            )
+            renamed = np.arange(len(self.of))
+            renamed[names] = names[firsts][joined]
+            self.of = renamed[self.of]
+
+
+class Findings:
+    """Each table comes in pieces, at least one. Records removed by now are left out."""
+
+    def __init__(self, plan: Plan, checkpoint: Checkpoint, eyes: str, same_side: bool) -> None:
+        self._plan, self._checkpoint, self._need_both = plan, checkpoint, eyes == "both"
+        fair_chance = FairChance(plan)
+        parts = [
+            (
+                s.labels(),
+                np.array(s.valid_bits),
+                fair_chance(s.templates(fair_chance.doubtful(s.valid_bits))),
+            )
+            for s in plan.gallery.segments()
+        ]
+        labels, valid_bits, fair = zip(*parts, strict=True)
+        self._labels, self._fair = Labels.join(labels), np.concatenate(fair)
+        self._live = self._labels.ids != b""
+        self._subjects = Subjects(self._labels, np.concatenate(valid_bits))
+        self._duplicates = Duplicates(plan, self._subjects, self.hits, same_side)
+        self._eye_of = 3 * self._subjects.of + self._labels.eyes
+        self._same_eye, self._clusters = Groups(len(self._labels)), Groups(len(self._labels))
+        self._matched = np.zeros(len(self._labels), bool)
+        self.counts = {"templates": int(self._live.sum()), "pairs": 0}
+        self.counts["subjects"] = int(
+            (self._live & (self._subjects.of == np.arange(len(self._live)))).sum()
+        )
+        for hits in self.hits():
+            self.counts["pairs"] += len(hits)
+            across = self._subjects.of[hits.probe] != self._subjects.of[hits.gallery]
+            # Two covered captures that match each other show nothing about other subjects.
+            for ends in (hits.probe, hits.gallery):
+                self._matched[ends[across | self._fair[ends]]] = True
+            own = hits[self._eye_of[hits.probe] == self._eye_of[hits.gallery]]
+            self._same_eye.link(own.probe, own.gallery)
+        self.counts |= status_counts(statuses(self._matched, self._fair)[self._live])
+
+    def hits(self) -> Iterator[Hits]:
+        for hits in self._checkpoint.hits():
+            live = self._live[hits.probe] & self._live[hits.gallery]
+            yield hits if live.all() else hits[live]
+
+    def pairs(self) -> Iterator[Table]:
+        ids, scoring = self._labels.ids, self._plan.goal.scoring
+        for hits in chain([Hits.join([])], self.hits()):
+            yield Table(id_a=ids[hits.probe], id_b=ids[hits.gallery], **hits.described(scoring))
+
+    def status(self) -> Iterator[Table]:
+        for some in spans(len(self._live), 1 << 18):
+            rows = some.start + np.flatnonzero(self._live[some])
+            yield Table(
+                id=self._labels.ids[rows], status=statuses(self._matched[rows], self._fair[rows])
+            )
+
+    def duplicates(self) -> Iterator[Table]:
+        counts = dict.fromkeys(("duplicates", "swapped", "one_eye_only"), 0)
+        for evidence in self._duplicates:
+            counts["one_eye_only"] += int((~evidence.both).sum())
+            evidence = evidence[evidence.both] if self._need_both else evidence
+            self._clusters.link(evidence.a, evidence.b)
+            table = self._duplicates.table(evidence)
+            counts["duplicates"] += len(table)
+            counts["swapped"] += int(table.swapped.sum())
+            yield table
+        self.counts |= counts
+
+    def clusters(self) -> Iterator[Table]:
+        if "duplicates" not in self.counts:
+            deque(self.duplicates(), maxlen=0)
+        group = self._clusters.of
+        members = np.flatnonzero(np.bincount(group)[group] > 1)
+        members = members[np.argsort(group[members], kind="stable")]
+        names, numbers = np.unique(group[members], return_inverse=True)
+        self.counts["clusters"] = len(names)
+        yield Table(subject=self._subjects.names(members), cluster=numbers + 1)
+
+    def _split_eyes(self) -> Array:
+        """The records, in order of eye, of each eye whose clear records are not all linked."""
+        rows = np.flatnonzero((self._labels.eyes > 0) & self._fair)
+        rows = rows[np.argsort(self._eye_of[rows], kind="stable")]
+        eye = self._eye_of[rows]
+        split = (np.diff(eye) == 0) & (np.diff(self._same_eye.of[rows]) != 0)
+        return rows[np.isin(eye, eye[1:][split])]
+
+    def _recheck(self, rows: Array) -> None:
+        """A pair that an index missed is no conflict, so score the unlinked pairs exactly."""
+        eye, group = self._eye_of[rows], self._same_eye.of
+        sizes = np.searchsorted(eye, eye, "right") - np.searchsorted(eye, eye)
+        rows, eye = rows[sizes <= MAX_RECHECKED], eye[sizes <= MAX_RECHECKED]
+        for gap in range(1, MAX_RECHECKED):
+            places = np.flatnonzero(
+                (eye[gap:] == eye[:-gap]) & (group[rows[gap:]] != group[rows[:-gap]])
+            )
+            one, other = rows[places], rows[places + gap]
+            found = score_records(self._plan, one, other, self._plan.goal.bar).probe
+            if len(found):
+                self._same_eye.link(one[found], other[found])
+
+    def conflicts(self) -> Iterator[Table]:
+        if not self._plan.method.exact:
+            self._recheck(self._split_eyes())
+        rows, labels = self._split_eyes(), self._labels
+        eye, group = self._eye_of[rows], self._same_eye.of[rows]
+        order = np.lexsort((group, eye))
+        rows, number = rows[order], (np.diff(group[order], prepend=-1) != 0).cumsum()
+        self.counts["conflicts"] = len(np.unique(eye))
+        yield Table(
+            subject=labels.subjects[rows],
+            eye=EYE_NAMES[labels.eyes[rows]],
+            id=labels.ids[rows],
+            group=number - number[np.searchsorted(eye, eye)] + 1,
+        )

@@ -1,0 +1,198 @@
+"""Searches a gallery for each of a set of probes."""
+
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from gpuiris.errors import InputError, OutputError
+from gpuiris.files import PathLike, make_folder
+from gpuiris.formats.inputs import Input
+from gpuiris.formats.tables import Table, write_csv
+from gpuiris.gallery import Gallery
+from gpuiris.jobs import recall
+from gpuiris.jobs.checkpoint import Checkpoint
+from gpuiris.jobs.intake import Intake
+from gpuiris.jobs.outputs import claim
+from gpuiris.jobs.plan import Plan, opened
+from gpuiris.jobs.search import advance_to_end, announce, running, summarise
+from gpuiris.jobs.settings import Settings, require_number
+from gpuiris.jobs.status import FairChance, status_counts, statuses
+from gpuiris.jobs.tiles import Batch, Runner, batch_size
+from gpuiris.records import Labels, first_repeat, quoted
+from gpuiris.scores import Hits
+from gpuiris.templates import Array, Templates, spans
+
+MAX_TOP = 1_000_000
+
+
+@dataclass(frozen=True)
+class Identification:
+    """`hits` and `status` have the columns of the two CSV files."""
+
+    status: Table
+    summary: dict[str, Any]
+    _plan: Plan
+    _hits: Hits
+    _gallery_ids: Array
+
+    @cached_property
+    def _ranks(self) -> Array:
+        return self._hits.ranks()
+
+    def _rows(self, rows: slice) -> Table:
+        hits, goal = self._hits[rows], self._plan.goal
+        return Table(
+            probe_id=self.status.id[hits.probe],
+            rank=self._ranks[rows],
+            gallery_id=self._gallery_ids[rows],
+            **hits.described(goal.scoring),
+            match=goal.matches(hits),
+        )
+
+    @cached_property
+    def hits(self) -> Table:
+        return self._rows(slice(None))
+
+    def __repr__(self) -> str:
+        return f"Identification({self.summary['counts']})"
+
+
+def _gather(intake: Intake) -> tuple[Templates, Array, str]:
+    """All probes, checked before any is searched; their ids; and a digest of their bits.
+
+    The bits go to unnamed files, so that memory does not grow with them.
+    """
+    assert intake.geometry is not None
+    shape = (intake.count, intake.geometry.rows, intake.geometry.row_bytes)
+    digest, ids, valid_bits = xxhash.xxh3_128(), [Labels.blank(0).ids], [np.empty(0, np.int32)]
+    with ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
+        for _, records in intake.read(0):
+            for file, bits in zip(
+                files, (records.templates.codes, records.templates.masks), strict=True
+            ):
+                file.write(bits.data)
+                file.flush()
+                digest.update(bits.data)
+            ids.append(records.labels.ids)
+            valid_bits.append(records.templates.valid_bits)
+        codes, masks = (
+            np.asarray(np.memmap(file, np.uint8, "r", 0, shape))
+            if intake.count
+            else np.empty(shape, np.uint8)
+            for file in files
+        )
+    if (repeat := first_repeat(np.sort(np.concatenate(ids)))) is not None:
+        raise InputError(
+            f"The id {quoted(repeat)} stands more than once in the probes. Give each its own."
+        )
+    probes = Templates.counted(codes, masks, intake.geometry.columns, np.concatenate(valid_bits))
+    return probes, np.concatenate(ids), digest.hexdigest()
+
+
+def _batches(probes: Templates, plan: Plan, start: int = 0) -> list[Batch]:
+    size = batch_size(probes.geometry, plan.goal.top)
+    return [Batch(some.start, some.stop, probes[some]) for some in spans(len(probes), size, start)]
+
+
+def _still_enrolled(
+    plan: Plan, runner: Runner, probes: Templates, hits: Hits
+) -> tuple[Hits, Array]:
+    """The hits and their gallery ids. Probes that hit a record since removed are searched again."""
+    while True:
+        plan = plan.latest()
+        ids = plan.gallery.labels(hits.gallery).ids
+        stale = np.unique(hits.probe[ids == b""])
+        if not len(stale):
+            return hits, ids
+        outcomes = runner.run(plan, _batches(probes[stale], plan), lambda pairs: None)
+        fresh = Hits.join([outcome.hits for _, outcome in outcomes]).renumbered(probes=stale)
+        hits = Hits.join([hits[~np.isin(hits.probe, stale)], fresh]).ranked(plan.goal.scoring)
+
+
+def identify(
+    gallery: PathLike | Gallery,
+    *probes: Input,
+    output: PathLike | None = None,
+    top: int | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    encoder: str | None = None,
+    skip_bad: bool = False,
+    allow_mismatch: bool = False,
+    **settings: Any,
+) -> Identification:
+    """Find each probe's matches; or, with `top`, its best candidates, matching or not.
+
+    Probes are given as to `enroll`, and `settings` are the fields of `Settings`. With `output`,
+    the tables are also written as CSV, and a long run keeps a checkpoint beside them.
+    """
+    started, chosen, gallery = time.perf_counter(), Settings(**settings), opened(gallery)
+    if top is not None:
+        require_number("top", top, 1, MAX_TOP, whole=True)
+        top = int(top)
+    folder = checkpoint = None
+    if output is not None:
+        path = Path(output)
+        status_path, folder = (
+            path.with_name(f"{path.stem}.status.csv"),
+            path.with_name(f"{path.name}.checkpoint"),
+        )
+        checkpoint = Checkpoint.load(folder) if resume else None
+        # The hits are written last, so a status file without them is an unfinished run's.
+        claim(
+            [path, status_path],
+            ".csv",
+            overwrite or bool(checkpoint) or (resume and not path.exists()),
+        )
+        if folder.exists() and not (resume or overwrite):
+            raise OutputError(f"{folder} holds an unfinished run. Pass --resume, or --overwrite.")
+    intake = Intake(probes, gallery, encoder, skip_bad, allow_mismatch)
+    templates, ids, digest = _gather(intake)
+    if checkpoint:
+        if (checkpoint.record["probes"], checkpoint.record["top"]) != (digest, top):
+            raise InputError(
+                f"{folder} is for other probes or another --top. Give the same, or --overwrite."
+            )
+        plan = Plan.restore(gallery, checkpoint.record, settings, top)
+    else:
+        plan = Plan.make(gallery, chosen, top)
+        checkpoint = Checkpoint(folder, plan.record() | {"probes": digest, "top": top})
+        if folder:
+            make_folder(folder.parent)
+            Checkpoint.clear(folder)
+
+    summary = announce(plan, len(templates) * len(plan.gallery))
+    with running(plan) as runner:
+        pairs = (len(templates) - checkpoint.done) * plan.gallery.end
+        advance_to_end(plan, runner, checkpoint, _batches(templates, plan, checkpoint.done), pairs)
+        hits, gallery_ids = _still_enrolled(
+            plan, runner, templates, Hits.join(list(checkpoint.hits()))
+        )
+        summary = summarise(plan, runner, checkpoint) | summary
+        if plan.settings.audit:
+            rows = recall.audited_rows(plan.settings.audit, 0, len(templates))
+            truth = recall.true_matches(plan.latest(), runner, templates[rows])
+            summary["audit"] = recall.audit(
+                len(rows), np.array([rows[truth.probe], truth.gallery]), [hits]
+            )
+    matched = np.bincount(hits.probe[plan.goal.matches(hits)], minlength=len(templates)) > 0
+    status = statuses(matched, FairChance(plan)(templates))
+    counts = {"templates": len(plan.gallery), "probes": len(templates), "hits": len(hits)}
+    summary |= {"top": top, "counts": counts | status_counts(status), "skipped": intake.skipped}
+    result = Identification(Table(id=ids, status=status), summary, plan, hits, gallery_ids)
+    if folder:
+        # An earlier run's hits must never stand beside this run's statuses.
+        path.unlink(missing_ok=True)
+        write_csv(status_path, [result.status])
+        write_csv(path, map(result._rows, spans(max(len(hits), 1), 1 << 18)))
+        Checkpoint.clear(folder)
+    summary["seconds"] = time.perf_counter() - started
+    return result

@@ -1,0 +1,95 @@
+"""Reads inputs for a gallery, refusing those that do not belong with its templates."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from gpuiris.errors import InputError
+from gpuiris.formats.inputs import Input, find_sources
+from gpuiris.gallery import Gallery
+from gpuiris.progress import track
+from gpuiris.records import Records, failed_encodings, quoted
+from gpuiris.templates import Templates
+from gpuiris.texture import SAMPLE, Texture
+
+
+class Intake:
+    """Checks every header at once. A new gallery takes after its first input.
+
+    With `skip_bad`, failed encodings come with empty masks and are listed in `skipped`.
+    """
+
+    def __init__(
+        self,
+        inputs: Iterable[Input],
+        gallery: Gallery | None,
+        encoder: str | None,
+        skip_bad: bool,
+        allow_mismatch: bool,
+    ) -> None:
+        self._sources = find_sources(inputs)
+        self._gallery, self._skip_bad, self._check_texture = gallery, skip_bad, not allow_mismatch
+        self.skipped: list[tuple[str, str]] = []
+        self.count = 0
+        self.geometry = gallery.geometry if gallery is not None else None
+        self.encoder = gallery.manifest.encoder if gallery is not None else None
+        self._owner = "the gallery" if gallery is not None else None
+        for source in self._sources:
+            header = source.header()
+            self._owner = self._owner or source.name
+            self.geometry = self.geometry or header.geometry
+            if header.geometry != self.geometry:
+                raise InputError(
+                    f"{source.name} holds {header.geometry} templates, but {self._owner} holds "
+                    f"{self.geometry}. Each geometry needs its own gallery."
+                )
+            name = encoder or header.encoder
+            self.encoder = self.encoder or name
+            if name not in (None, self.encoder):
+                raise InputError(
+                    f"{source.name} is from the encoder {name!r}, but {self._owner} is from "
+                    f"{self.encoder!r}. Each encoder needs its own gallery; if these are one "
+                    f"encoder, pass --encoder {self.encoder!r}."
+                )
+            self.count += header.count
+
+    def _blanked(self, records: Records, origin: str, first: int) -> Records:
+        failed = failed_encodings(records.templates)
+        for row, cause in failed.items():
+            if not self._skip_bad:
+                raise InputError(
+                    f"{origin}: record {first + row}, {quoted(records.labels.ids[row])}, has "
+                    f"{cause}. Encode it again, or pass --skip-bad to go on without it."
+                )
+            self.skipped.append((records.labels.ids[row].decode(), cause))
+        if not failed:
+            return records
+        masks = records.templates.masks.copy()
+        masks[list(failed)] = 0
+        return Records(
+            Templates(records.templates.codes, masks, records.templates.columns), records.labels
+        )
+
+    def read(self, first_number: int) -> Iterator[tuple[str, Records]]:
+        """Chunks of records, each with the name of its file."""
+        usual = None
+        if self._gallery is not None and self._check_texture:
+            usual = Texture(self._gallery.sample(SAMPLE))
+        with track("Reading", self.count, "records") as advance:
+            for source in self._sources:
+                first = 0
+                for chunk in source.chunks(first_number):
+                    records = self._blanked(chunk, source.name, first)
+                    if self._check_texture:
+                        rows = np.flatnonzero(records.templates.valid_bits)
+                        own = Texture(records.templates[rows[:: len(rows) // SAMPLE + 1]])
+                        usual = usual or (own if len(rows) else None)
+                        if usual and (cause := own.mismatch(usual)):
+                            raise InputError(
+                                f"{source.name}, from record {first}, does not fit {self._owner}: "
+                                f"{cause}. If it does belong, pass --allow-mismatch."
+                            )
+                    first += len(records)
+                    advance(len(records))
+                    yield source.name, records
+                first_number += first

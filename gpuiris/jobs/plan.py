@@ -1,0 +1,203 @@
+"""Fixes everything that a search's result depends on, before it starts."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from gpuiris.backends import choose
+from gpuiris.backends.protocol import Backend
+from gpuiris.errors import InputError
+from gpuiris.files import PathLike
+from gpuiris.gallery import Gallery
+from gpuiris.gallery.sides import ANY_CONTENT
+from gpuiris.jobs.settings import DEFAULT_FPIR, Settings
+from gpuiris.jobs.threshold import Calibration, calibrate
+from gpuiris.methods import METHODS
+from gpuiris.methods.base import Goal, Method
+from gpuiris.progress import log, track
+from gpuiris.scores import Scoring
+
+OUTGROWN = 1.5  # times the size that a threshold was derived for
+
+
+def opened(gallery: PathLike | Gallery) -> Gallery:
+    return gallery if isinstance(gallery, Gallery) else Gallery(gallery)
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """`fpir` and `templates` are what a derived value was derived for; None for a given one."""
+
+    value: float
+    calibration: Calibration
+    fpir: float | None = None
+    templates: int | None = None
+
+    @classmethod
+    def choose(
+        cls, gallery: Gallery, backend: Backend, scoring: Scoring, settings: Settings
+    ) -> "Threshold":
+        calibration = calibrate(gallery, backend, scoring)
+        if settings.threshold is not None:
+            return cls(float(settings.threshold), calibration)
+        fpir = settings.fpir or DEFAULT_FPIR
+        value = calibration.threshold(fpir / len(gallery)) if calibration.tails else 0
+        if value <= 0:
+            raise InputError(
+                f"No safe threshold can be derived from {gallery.path}: it has too few distinct "
+                f"eyes (about {calibration.eyes}), or its codes say too little. Pass --threshold."
+            )
+        return cls(value, calibration, fpir, len(gallery))
+
+    @classmethod
+    def restore(cls, stored: Mapping[str, Any]) -> "Threshold":
+        return cls(**{**stored, "calibration": Calibration.restore(stored["calibration"])})
+
+    def warn_if_outgrown(self, templates: int) -> bool:
+        if not self.fpir or not self.templates or templates < OUTGROWN * self.templates:
+            return False
+        log.warning(
+            f"The gallery has outgrown the threshold {self.value}, which was derived for "
+            f"{self.templates:,} templates. At {templates:,}, the same --fpir needs "
+            f"{self.calibration.threshold(self.fpir / templates)}: pass that as --threshold."
+        )
+        return True
+
+    def describe(self, pairs: int) -> dict[str, Any]:
+        rate = self.calibration.false_rate(self.value)
+        derived = f"derived for an FPIR of {self.fpir} among {self.templates} templates"
+        return {
+            "threshold": self.value,
+            "threshold_source": derived if self.fpir else "given",
+            "expected_false_pairs": None if rate is None else rate * pairs,
+        }
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`backend` does this process's work; with a cluster, that is only the preparation."""
+
+    gallery: Gallery
+    settings: Settings
+    backend: Backend
+    backend_note: str
+    threshold: Threshold
+    goal: Goal
+    method: Method
+
+    @classmethod
+    def make(
+        cls,
+        gallery: Gallery,
+        settings: Settings,
+        top: int | None = None,
+        threshold: Threshold | None = None,
+        method: Method | None = None,
+    ) -> "Plan":
+        """Derive `threshold` and `method` from the gallery unless they are given."""
+        clustered = settings.workers or settings.scheduler
+        backend, note = choose(
+            "cpu" if clustered and settings.backend != "numpy" else settings.backend
+        )
+        scoring = Scoring(gallery.geometry, int(settings.max_shift), settings.score == "normalised")
+        with track("Calibrating", 2, "steps") as advance:
+            threshold = threshold or Threshold.choose(gallery, backend, scoring, settings)
+            goal = Goal(scoring, threshold.value, top)
+            advance(1)
+            if method is None:
+                stored = gallery.sides.load(
+                    gallery.sides.path("options", ANY_CONTENT, settings.method)
+                )
+                options = (stored.note["value"] if stored else {}) | settings.method_options
+                method = METHODS[settings.method].fit(gallery, backend, goal, options)
+        return cls(gallery, settings, backend, note, threshold, goal, method)
+
+    def record(self) -> dict[str, Any]:
+        """What `restore` needs to go on with the same results."""
+        return {
+            "stamp": self.gallery.stamp,
+            "settings": self.settings.deciding(),
+            "threshold": asdict(self.threshold),
+            "method": asdict(self.method),
+        }
+
+    @classmethod
+    def restore(
+        cls,
+        gallery: Gallery,
+        record: Mapping[str, Any],
+        given: Mapping[str, Any],
+        top: int | None = None,
+    ) -> "Plan":
+        """Settings that are not `given` stay as they were, and those that are must agree."""
+        for name, value in record["settings"].items():
+            if given.get(name, value) != value:
+                raise InputError(
+                    f"The run was started with {name} = {value!r}, not {given[name]!r}. Leave the "
+                    "setting out to go on, or start afresh with --overwrite and no --resume."
+                )
+        settings = Settings(**{**record["settings"], **given})
+        method = METHODS[settings.method](**record["method"])
+        threshold = Threshold.restore(record["threshold"])
+        return cls.make(gallery.as_of(tuple(record["stamp"])), settings, top, threshold, method)
+
+    def latest(self) -> "Plan":
+        """Less the records that have been removed since the search began."""
+        return replace(self, gallery=self.gallery.as_of(self.gallery.stamp))
+
+    def build_indexes(self, again: bool = False) -> None:
+        method, gallery = self.method, self.gallery
+        if method.index_settings is None:
+            return
+        entries = gallery.manifest.segments
+        paths = [
+            gallery.sides.path(method.name, entry.digest, method.index_settings)
+            for entry in entries
+        ]
+        missing = [position for position, path in enumerate(paths) if again or not path.exists()]
+        with track(
+            "Indexing", sum(entries[position].rows for position in missing), "records"
+        ) as advance:
+            for position in missing:
+                segment = gallery.segment(position)
+                if again:
+                    gallery.sides.publish(
+                        paths[position], method.build(segment.templates(), self.backend)
+                    )
+                else:
+                    method.index(segment, self.backend)
+                advance(len(segment))
+
+
+def index(gallery: PathLike, method: str = "cascade", **settings: Any) -> dict[str, Any]:
+    """Build or rebuild a method's index, and return the method's settings.
+
+    The `options` and `recall` given here become the method's defaults on this gallery.
+    """
+    chosen, target = Settings(method=method, **settings), Gallery(gallery)
+    if not METHODS[method].indexed:
+        raise InputError(f"The method {method} needs no index.")
+    backend = choose(chosen.backend)[0]
+    scoring = Scoring(target.geometry, int(chosen.max_shift), chosen.score == "normalised")
+    # A gallery too small for a default threshold can still be indexed.
+    tails = chosen.threshold is not None or calibrate(target, backend, scoring).tails
+    threshold = (
+        Threshold.choose(target, backend, scoring, chosen)
+        if tails
+        else Threshold(0.0, Calibration(0, ()))
+    )
+    fitted = METHODS[method].fit(
+        target, backend, Goal(scoring, threshold.value), chosen.method_options
+    )
+    Plan.make(target, chosen, None, threshold, fitted).build_indexes(again=True)
+    target.sides.publish(
+        target.sides.path("options", ANY_CONTENT, method), {}, chosen.method_options
+    )
+    keep = {
+        target.sides.path(method, entry.digest, fitted.index_settings)
+        for entry in target.manifest.segments
+    }
+    for path in target.sides.files():
+        if path.name.startswith(f"{method}-") and path not in keep:
+            path.unlink(missing_ok=True)
+    return asdict(fitted)

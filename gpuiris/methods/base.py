@@ -1,0 +1,136 @@
+"""What every search method offers, and what it is given."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+
+from gpuiris.backends.protocol import Backend
+from gpuiris.gallery import Gallery, Segment
+from gpuiris.gallery.store import Store
+from gpuiris.scores import NO_BAR, Hits, Scoring
+from gpuiris.templates import Array, Templates
+
+Options: TypeAlias = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Every match at `threshold`; or, with `top`, each probe's best, matching or not."""
+
+    scoring: Scoring
+    threshold: float
+    top: int | None = None
+
+    @cached_property
+    def bar(self) -> int:
+        return self.scoring.bar(self.threshold)
+
+    def bars(self, probes: int) -> Array:
+        return np.full(probes, NO_BAR if self.top else self.bar)
+
+    def matches(self, hits: Hits) -> Array:
+        passed: Array = hits.merit(self.scoring) >= self.bar
+        return passed
+
+
+@dataclass
+class Query:
+    """A batch of probes on its way through the segments.
+
+    `bars` is the least merit wanted of each probe. `enrolled_at` is the first probe's enrolment
+    number where the probes are a run of the gallery's own records. `work` counts what is spent.
+    """
+
+    backend: Backend
+    goal: Goal
+    probes: Templates
+    bars: Array
+    enrolled_at: int | None = None
+    work: Counter[str] = field(default_factory=Counter)
+
+    def _count_scored(self, pairs: int) -> None:
+        scoring = self.goal.scoring
+        self.work["scored_pairs"] += pairs
+        self.work["bit_comparisons"] += pairs * len(scoring.shifts) * scoring.geometry.bits
+
+    def score(self, segment: Segment, probes: Array, rows: Array) -> Hits:
+        """Score candidates exactly, once each however often they are listed."""
+        keys = np.sort(probes.astype(np.int64) * len(segment) + rows)
+        pairs = np.array(np.divmod(keys[np.diff(keys, prepend=-1) > 0], len(segment)))
+        self._count_scored(pairs.shape[1])
+        gallery = segment.templates(pairs[1])
+        return self.backend.score_pairs(self.probes, gallery, pairs, self.goal.scoring, self.bars)
+
+    def scan(self, gallery: Templates, rows: int, which: Array | None = None) -> Hits:
+        """Search the first `rows` templates exactly, with all the probes or with `which`."""
+        if which is not None and len(which) == len(self.probes):
+            which = None
+        probes, bars = (
+            (self.probes, self.bars) if which is None else (self.probes[which], self.bars[which])
+        )
+        self._count_scored(len(probes) * rows)
+        scoring, top = self.goal.scoring, self.goal.top
+        # Each probe's K-th best so far is the bar for the next stretch, which is much longer.
+        start, stop = 0, min(rows, 4 * top) if top and (bars == NO_BAR).any() else rows
+        hits = Hits.join([])
+        while start < rows and len(probes):
+            hits = Hits.join(
+                [hits, self.backend.scan(probes, gallery, slice(start, stop), scoring, bars)]
+            )
+            if top:
+                hits = hits.ranked(scoring, top)
+                bars = raised_bars(bars, hits, scoring, top)
+            start, stop = stop, min(rows, 8 * stop)
+        return hits if which is None else hits.renumbered(probes=which)
+
+
+def raised_bars(bars: Array, ranked: Hits, scoring: Scoring, top: int) -> Array:
+    """Bars that a later record must reach to enter the top. In a tie the earlier record stays."""
+    last = ranked[ranked.ranks() == top]
+    bars = bars.copy()
+    bars[last.probe] = np.maximum(bars[last.probe], last.merit(scoring) + 1)
+    return bars
+
+
+@dataclass(frozen=True)
+class Method:
+    """A method with all its settings fixed. Fields hold only what JSON can, so runs can resume."""
+
+    name: ClassVar[str]
+    indexed: ClassVar[bool] = True
+    options: ClassVar[Mapping[str, tuple[float, float]]] = {}  # the least and most of each
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    @classmethod
+    def fit(cls, gallery: Gallery, backend: Backend, goal: Goal, options: Options) -> Self:
+        """Take what `options` leaves open from the gallery."""
+        return cls()
+
+    @property
+    def index_settings(self) -> Any:
+        """What the index depends on; None for a method without one."""
+        return None
+
+    def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
+        """The arrays of one segment's index."""
+        return {}
+
+    def index(self, segment: Segment, backend: Backend) -> Store:
+        return segment.index(self.name, self.index_settings, lambda own: self.build(own, backend))
+
+    def prepare(self, query: Query) -> Any:
+        """The form of the probes that `search` takes, made once for all segments."""
+        return None
+
+    def search(self, query: Query, prepared: Any, segment: Segment, rows: int) -> Hits:
+        """Exactly scored hits among the segment's first `rows` rows, each once, in any order."""
+        raise NotImplementedError

@@ -1,0 +1,178 @@
+"""The screen: a grid of the gallery's columns, the probes' patterns on it, and their cut-offs.
+
+The grid keeps evenly spaced columns. Shifts are taken in groups, with one pattern for each.
+Stage one compares a few of the probe's bits at the group's middle shift: in each *cell*, some
+neighbouring grid columns of one row, the valid bit that holds longest as the probe turns.
+Stage two compares the whole grid, with both masks, at each of the group's shifts.
+
+A byte of the grid holds eight rows of one column, so turning a probe only moves bytes.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuiris.backends.protocol import GRID_ALIGNMENT, Patterns
+from gpuiris.methods.base import Goal
+from gpuiris.methods.planted import least_lead
+from gpuiris.scores import Scoring
+from gpuiris.templates import Array, Geometry, Templates, count_bits, spans
+from gpuiris.threads import parallel
+
+# Cut-offs nearer than this to strangers, in standard deviations, pass too many to be of use.
+LEAST_DISTANCES = (1.0, 2.5)
+
+
+def _stacked(templates: Templates) -> list[Array]:
+    """Codes and masks as (N, bands * columns + 1): a byte for each column of eight rows, then 0."""
+    count, rows, columns = len(templates), templates.geometry.rows, templates.columns
+    stacks = [np.zeros((count, -(-rows // 8) * columns + 1), np.uint8) for _ in range(2)]
+    for stack, bits in zip(stacks, templates.unpack(), strict=True):
+        bands = stack[:, :-1].reshape(count, -1, columns)
+        for digit in range(min(8, rows)):
+            layer = bits[:, digit::8].view(np.uint8)
+            bands[:, : layer.shape[1]] |= layer * np.uint8(1 << digit)
+    return stacks
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A row has `cells` cells of `members` grid columns. The shifts form `groups` groups."""
+
+    cells: int
+    members: int
+    groups: int
+
+    def bits(self, geometry: Geometry) -> int:
+        return geometry.rows * self.cells * self.members
+
+    def size(self, geometry: Geometry) -> int:
+        used = -(-geometry.rows // 8) * self.cells * self.members
+        return -(-used // GRID_ALIGNMENT) * GRID_ALIGNMENT
+
+    def shifts(self, scoring: Scoring) -> Array:
+        """(groups, shifts in each). Groups overlap where they do not divide the shifts evenly."""
+        length = -(-len(scoring.shifts) // self.groups)
+        firsts = np.linspace(-scoring.reach, scoring.reach + 1 - length, self.groups).round()
+        shifts: Array = firsts.astype(int)[:, None] + np.arange(length)
+        return shifts
+
+    def _places(self, geometry: Geometry, shifts: Array) -> Array:
+        """For each shift, where the grid's bytes lie in a stack, by member, band and cell."""
+        total, bands = self.cells * self.members, -(-geometry.rows // 8)
+        columns = (np.arange(total) * geometry.columns // total).reshape(self.cells, -1).T
+        turned = (columns[:, None, :] - shifts[:, None, None, None]) % geometry.columns
+        places = np.full((len(shifts), self.size(geometry)), bands * geometry.columns)
+        starts = geometry.columns * np.arange(bands)[:, None]
+        places[:, : bands * total] = (turned + starts).reshape(len(shifts), -1)
+        return places
+
+    def grid(self, templates: Templates) -> dict[str, Array]:
+        """`codes`, with masked bits filled at random; `masks`; and `valid_bits` to go by."""
+        geometry = templates.geometry
+        places = self._places(geometry, np.zeros(1, int))[0]
+        codes, masks = np.empty((2, len(templates), len(places)), np.uint8)
+
+        def sample(some: slice) -> None:
+            code, mask = (stack.take(places, axis=1) for stack in _stacked(templates[some]))
+            noise = np.random.default_rng(some.start).integers(0, 256, code.shape, np.uint8)
+            codes[some], masks[some] = code & mask | noise & ~mask, mask
+
+        parallel(sample, spans(len(templates), geometry.chunk_rows))
+        # A mask that happens to hide the grid's columns counts as heavy.
+        seen = count_bits(masks) * (1.05 * geometry.bits / self.bits(geometry))
+        valid_bits = np.minimum(templates.valid_bits, seen).astype(np.int32)
+        return {"codes": codes, "masks": masks, "valid_bits": valid_bits}
+
+    def _choose(self, codes: Array, masks: Array, geometry: Geometry) -> Array:
+        """From (..., shifts, size) about a middle shift, one bit of each cell that has a valid one."""
+        middle = codes.shape[-2] // 2
+        steady = [masks[..., middle, :]]
+        for distance in range(1, middle + 1):
+            held = steady[-1]
+            for side in (middle - distance, middle + distance):
+                held = held & masks[..., side, :] & ~(codes[..., side, :] ^ codes[..., middle, :])
+            steady.append(held)
+        width = -(-geometry.rows // 8) * self.cells
+        chosen = np.zeros_like(steady[0])
+        vacant = np.full_like(chosen[..., :width], 0xFF)
+        for held in reversed(steady):
+            for member in spans(width * self.members, width):
+                taken = held[..., member] & vacant
+                chosen[..., member] |= taken
+                vacant ^= taken
+        return chosen
+
+    def lay(self, probes: Templates, scoring: Scoring, group: Array | None = None) -> "Laid":
+        """The probes' patterns, by probe and then group; or each probe's one in `group`."""
+        geometry, shifts = scoring.geometry, self.shifts(scoring)
+        length, size = shifts.shape[1], self.size(geometry)
+        radius = max(1, length // 2)
+        around = shifts[:, [length // 2]] + np.arange(-radius, radius + 1)
+        own = slice(radius - length // 2, radius - length // 2 + length)
+        places = self._places(geometry, around.ravel()).reshape(*around.shape, size)
+        each = self.groups if group is None else 1
+        centres, chosen = np.empty((2, len(probes), each, size), np.uint8)
+        codes, masks = np.empty((2, len(probes), each, length, size), np.uint8)
+        counts = np.empty((2, len(probes), each), np.int32)
+
+        def lay_some(some: slice) -> None:
+            stacks = _stacked(probes[some])
+            if group is None:
+                code, mask = (stack.take(places, axis=1, mode="clip") for stack in stacks)
+            else:
+                rows = np.arange(len(stacks[0]))[:, None, None, None]
+                code, mask = (stack[rows, places[group[some], None]] for stack in stacks)
+            centres[some], chosen[some] = code[:, :, radius], self._choose(code, mask, geometry)
+            codes[some], masks[some] = code[:, :, own], mask[:, :, own]
+            valid = masks[some] & chosen[some, :, None]
+            differing = valid & (codes[some] ^ centres[some, :, None])
+            taken, n, d = (
+                count_bits(bits.reshape(-1, size)) for bits in (chosen[some], valid, differing)
+            )
+            counts[:, some] = np.reshape(
+                [taken, (n - 2 * d).reshape(-1, length).min(axis=1)], (2, -1, each)
+            )
+
+        parallel(lay_some, spans(len(probes), max(1, (1 << 20) // max(places.size, geometry.bits))))
+        arrays = (array.reshape(-1, *array.shape[2:]) for array in (centres, chosen, codes, masks))
+        return Laid(Patterns(*arrays), *counts.reshape(2, -1), np.repeat(probes.valid_bits, each))
+
+
+@dataclass(frozen=True)
+class Laid:
+    """Patterns, and for each: how many bits stage one compares; their agreement (same less
+    different) with the probe itself at the group's worst shift; and the probe's valid bits."""
+
+    patterns: Patterns
+    chosen_bits: Array
+    agreement: Array
+    valid_bits: Array
+
+    def expected(self, goal: Goal, layout: Layout, shared: Array) -> Array:
+        """What each stage sees of a pair at the threshold, with `shared` (Q, any) valid bits.
+
+        Both are m / sqrt(bits compared), in which sampling noise is about one for any mask.
+        """
+        geometry, lead = goal.scoring.geometry, least_lead(goal.scoring, goal.threshold, shared)
+        yield_ = self.agreement / (
+            np.maximum(self.valid_bits, 1) * np.sqrt(np.maximum(self.chosen_bits, 1))
+        )
+        second = lead * np.sqrt(layout.bits(geometry) / geometry.bits / np.maximum(shared, 1))
+        return np.array([lead * yield_[:, None], second])
+
+    def needs(self, goal: Goal, layout: Layout, floors: Array, margins: Array) -> Array:
+        """(2, Q, levels): what each stage asks of templates with at least `floors` valid bits."""
+        bits = goal.scoring.geometry.bits
+        # The least that the masks can share, and the least at which a pair can match at all.
+        fewest = (1 - 2 * goal.threshold) ** 2 * bits if goal.scoring.normalised else 0.0
+        shared = np.maximum(self.valid_bits[:, None] + floors - bits, fewest)
+        needs: Array = self.expected(goal, layout, shared) - margins[:, None, None]
+        return needs
+
+
+def screenable(needs: Array, spreads: Array, groups: int) -> Array:
+    """(probes, levels): whether the screen is of use, for all of a probe's patterns."""
+    useful = (needs >= (spreads * LEAST_DISTANCES)[:, None, None]).all(axis=0)
+    whole: Array = useful.reshape(-1, groups, useful.shape[1]).all(axis=1)
+    return whole

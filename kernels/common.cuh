@@ -1,0 +1,83 @@
+// Placed before every kernel file. NVRTC has no standard headers, so nothing is included.
+//
+// A template on the device is a row of `words` 32-bit words in each of two arrays, codes and
+// masks: its packed bytes, then zeros up to a multiple of eight words. Offsets are 64-bit, since
+// a 32-bit byte offset overflows below a million templates.
+
+typedef unsigned char u8;
+typedef unsigned int u32;
+typedef long long i64;
+
+constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
+[[maybe_unused]] constexpr int LEVELS = 8;  // as in backends/protocol.py
+
+struct alignas(16) Words4 {
+  u32 word[4];
+};
+
+__device__ __forceinline__ i64 thread_number() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ __forceinline__ int lane_number() { return threadIdx.x % 32; }
+
+template <class T>
+__device__ __forceinline__ T least(T a, T b) {
+  return a < b ? a : b;
+}
+
+// Every lane must call, and every lane gets the sum.
+__device__ __forceinline__ int warp_sum(int value) {
+#pragma unroll
+  for (int step = 16; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
+  return value;
+}
+
+// Inline PTX. The tests' emulator brings its own version of each.
+#ifndef EMULATED
+__device__ __forceinline__ u32* shared_memory() {
+  extern __shared__ __align__(16) u32 dynamic_words[];
+  return dynamic_words;
+}
+
+// Starts a 16-byte copy to shared memory, which is complete after `wait_for_copies`.
+__device__ __forceinline__ void start_copy(u32* target, const u32* source) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(target)),
+               "l"(__cvta_generic_to_global(source))
+               : "memory");
+#else
+  *(Words4*)target = *(const Words4*)source;
+#endif
+}
+
+__device__ __forceinline__ void close_copy_group() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for this thread's copies, except those of its latest PENDING groups.
+template <int PENDING>
+__device__ __forceinline__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+#if TENSOR
+// Lane 8j + r names row r of matrix j. Lane l receives word l % 4 of row l / 4 of each matrix.
+__device__ __forceinline__ void load_matrices(u32 (&out)[4], const u32* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"((u32)__cvta_generic_to_shared(row))
+               : "memory");
+}
+
+// sums += popcount(a & b), for 16 rows of a and 8 columns of b, 256 bits each.
+__device__ __forceinline__ void count_common(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#endif
+#endif

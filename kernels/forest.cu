@@ -1,0 +1,147 @@
+// The Bloom forest: the transform, root pre-selection and tree descent.
+//
+// A node is u32 [words + 1][filters]: one filter in each column, and its size in the last row.
+// A lane takes a filter, so a warp reads whole lines. See FilterShape in backends/protocol.py.
+
+constexpr float SIMILARITY_SCALE = 1 << 17;  // as in backends/protocol.py
+constexpr int SQUARE = 4;                    // a warp compares 4 probes with 4 roots
+
+// One thread makes one filter of nodes [templates][shift_count], which start as zeros.
+extern "C" __global__ void bloom_transform(const u8* codes, const u8* masks, int templates, int template_bytes,
+                                           int columns, const int* bands, int band_count, int height, int width,
+                                           const int* shifts, int shift_count, int words, int filters,
+                                           u32* nodes) {
+  const int blocks = (columns + width - 1) / width, row_bytes = (columns + 7) / 8;
+  const i64 node = thread_number() / filters;
+  const int filter = thread_number() % filters;
+  if (node >= (i64)templates * shift_count || filter >= band_count * blocks) return;
+  const i64 band = node / shift_count * template_bytes + bands[filter / blocks] * row_bytes;
+  const int first = filter % blocks * width, shift = shifts[node % shift_count];
+  u32* const out = nodes + node * (words + 1) * filters + filter;
+  u32 size = 0;
+  for (int target = first; target < least(first + width, columns); target++) {
+    const int column = (target - shift + columns) % columns;
+    int value = 0, valid = 0;
+    for (int digit = 0; digit < height; digit++) {
+      const i64 at = band + digit * row_bytes + column / 8;
+      value |= (codes[at] >> (7 - column % 8) & 1) << digit;
+      valid += masks[at] >> (7 - column % 8) & 1;
+    }
+    if (2 * valid < height || (height >= 3 && (value == 0 || value == (1 << height) - 1))) continue;
+    const u32 bit = 1u << value % 32, before = out[value / 32 * filters];
+    out[value / 32 * filters] = before | bit;
+    size += !(before & bit);
+  }
+  out[words * filters] = size;
+}
+
+// The similarities of M nodes to N others. Every lane must call, and every lane gets them all.
+template <int M, int N>
+__device__ __forceinline__ void compare(const u32* const (&a)[M], const u32* const (&b)[N], int words, int filters,
+                                        int (&similarity)[M][N]) {
+  int sums[M][N] = {};
+  for (int filter = lane_number(); filter < filters; filter += 32) {
+    int common[M][N] = {};
+    u32 own[M], theirs[N];
+    auto load = [&](int word) {
+#pragma unroll
+      for (int m = 0; m < M; m++) own[m] = a[m][word * filters + filter];
+#pragma unroll
+      for (int n = 0; n < N; n++) theirs[n] = b[n][word * filters + filter];
+    };
+    for (int word = 0; word < words; word++) {
+      load(word);
+#pragma unroll
+      for (int i = 0; i < M * N; i++) common[i / N][i % N] += __popc(own[i / N] & theirs[i % N]);
+    }
+    load(words);
+#pragma unroll
+    for (int i = 0; i < M * N; i++) {
+      const u32 sizes = own[i / N] + theirs[i % N];
+      sums[i / N][i % N] += (int)__fdiv_rn(common[i / N][i % N] * SIMILARITY_SCALE, sizes ? sizes : 1);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < M * N; i++) similarity[i / N][i % N] = warp_sum(sums[i / N][i % N]);
+}
+
+// Fills scores [probe_nodes][trees]. Neighbouring warps share their roots.
+extern "C" __global__ void score_roots(const u32* probes, int probe_nodes, const u32* roots, int trees, int words,
+                                       int filters, int* scores) {
+  const int squares = (probe_nodes + SQUARE - 1) / SQUARE;
+  const i64 warp = thread_number() / 32, size = (words + 1) * filters;
+  const int first_probe = warp % squares * SQUARE, first_tree = warp / squares * SQUARE;
+  if (first_tree >= trees) return;
+  const u32 *a[SQUARE], *b[SQUARE];
+#pragma unroll
+  for (int i = 0; i < SQUARE; i++) {
+    a[i] = probes + least(first_probe + i, probe_nodes - 1) * size;
+    b[i] = roots + least(first_tree + i, trees - 1) * size;
+  }
+  int similarity[SQUARE][SQUARE];
+  compare(a, b, words, filters, similarity);
+#pragma unroll
+  for (int i = 0; i < SQUARE * SQUARE; i++) {
+    const int probe = first_probe + i / SQUARE, tree = first_tree + i % SQUARE;
+    if (lane_number() == i && probe < probe_nodes && tree < trees)
+      scores[(i64)probe * trees + tree] = similarity[i / SQUARE][i % SQUARE];
+  }
+}
+
+// One warp picks one probe's `count` best trees from scores [probes][shift_count][trees], into
+// chosen and places [probes][count]. A lane reads back only what it wrote to best [probes][trees].
+extern "C" __global__ void select_roots(const int* scores, int probes, int shift_count, int trees, int count,
+                                        int* best, int* chosen, int* places) {
+  const i64 probe = thread_number() / 32;
+  if (probe >= probes) return;
+  const int lane = lane_number();
+  scores += probe * shift_count * trees, best += probe * trees;
+  for (int tree = lane; tree < trees; tree += 32) {
+    int most = scores[tree];
+    for (int place = 1; place < shift_count; place++)
+      if (scores[(i64)place * trees + tree] > most) most = scores[(i64)place * trees + tree];
+    best[tree] = most;
+  }
+  auto above = [&](int value) {
+    int found = 0;
+    for (int tree = lane; tree < trees; tree += 32) found += best[tree] > value;
+    return warp_sum(found);
+  };
+  int last = 0;  // the count-th best score, found bit by bit
+  for (int bit = 1 << 30; bit; bit /= 2)
+    if (above((last | bit) - 1) >= count) last |= bit;
+  int ties_left = count - above(last), written = 0;
+  const u32 earlier = (1u << lane) - 1;
+  for (int first = 0; first < trees; first += 32) {
+    const int tree = first + lane, score = tree < trees ? best[tree] : -1;
+    const u32 ties = __ballot_sync(WHOLE_WARP, score == last);
+    const bool take = score > last || (score == last && __popc(ties & earlier) < ties_left);
+    const u32 taken = __ballot_sync(WHOLE_WARP, take);
+    if (take) {
+      int place = 0;
+      while (scores[(i64)place * trees + tree] != score) place++;
+      const i64 slot = probe * count + written + __popc(taken & earlier);
+      chosen[slot] = tree, places[slot] = place;
+    }
+    ties_left -= __popc(ties), written += __popc(taken);
+  }
+}
+
+// One warp makes one descent through nodes [trees][2 * leaves - 2]. Counting the root as 1, node
+// n has the children 2n and 2n + 1, and is stored at n - 2.
+extern "C" __global__ void descend(const u32* probes, int shift_count, const u32* nodes, int leaves, int words,
+                                   int filters, const int* chosen, const int* places, int count, int descents,
+                                   int* reached) {
+  const i64 descent = thread_number() / 32, size = (words + 1) * filters;
+  if (descent >= descents) return;
+  const u32* const own[1] = {probes + (descent / count * shift_count + places[descent]) * size};
+  nodes += (i64)chosen[descent] * (2 * leaves - 2) * size;
+  int node = 1;
+  while (node < leaves) {
+    const u32* const children[2] = {nodes + (2 * node - 2) * size, nodes + (2 * node - 1) * size};
+    int similarity[1][2];
+    compare(own, children, words, filters, similarity);
+    node = 2 * node + (similarity[0][1] > similarity[0][0]);
+  }
+  if (lane_number() == 0) reached[descent] = node - leaves;
+}

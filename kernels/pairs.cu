@@ -1,0 +1,116 @@
+// Work on listed pairs: turning probes, listing marks, exact scores, and the screen's stage two.
+// A list of pairs is int [count][2]. Each result list is appended to through `*count`, in any order.
+
+constexpr int MERIT_BITS = 40;  // as in scores.py
+
+// Eight bits of a packed row from `column` on, wrapping round.
+__device__ __forceinline__ u32 byte_at(const u8* row, int columns, int column) {
+  if (column + 8 <= columns) return (row[column / 8] << 8 | row[(column + 7) / 8]) >> (8 - column % 8) & 0xFF;
+  u32 value = 0;
+  for (int bit = 0; bit < 8; bit++) {
+    value = value << 1 | (row[column / 8] >> (7 - column % 8) & 1);
+    column = column + 1 < columns ? column + 1 : 0;
+  }
+  return value;
+}
+
+// Pattern [probe][group] holds the bits on which the probe, rolled by each shift from
+// groups[group][0] to groups[group][1], is valid and agrees. One thread makes one byte.
+// Bits that pad a row are arbitrary: the gallery's masks are zero there.
+extern "C" __global__ void turn(const u8* codes, const u8* masks, int probes, int rows, int columns, int words,
+                                const int* groups, int group_count, u8* out_codes, u8* out_masks) {
+  const int size = 4 * words, row_bytes = (columns + 7) / 8;
+  const i64 at = thread_number(), pattern = at / size;
+  if (pattern >= (i64)probes * group_count) return;
+  const int byte = at % size, group = pattern % group_count;
+  u32 code = 0, mask = 0;
+  if (byte < rows * row_bytes) {
+    const i64 row = pattern / group_count * size + byte / row_bytes * row_bytes;
+    mask = 0xFF;
+    for (int shift = groups[2 * group]; shift <= groups[2 * group + 1]; shift++) {
+      const int column = (byte % row_bytes * 8 - shift + columns) % columns;
+      const u32 rolled = byte_at(codes + row, columns, column);
+      if (shift == groups[2 * group]) code = rolled;
+      mask &= byte_at(masks + row, columns, column) & ~(code ^ rolled);
+    }
+  }
+  out_codes[at] = code, out_masks[at] = mask;
+}
+
+// Lists the set bits of marks [owners][mark_words]; one thread takes one word. `*count` ends at
+// the true number even where that is more than `capacity`, and the host then lists again.
+extern "C" __global__ void list_marks(const u32* marks, int owners, int mark_words, int* pairs, int capacity,
+                                      int* count) {
+  const i64 at = thread_number();
+  u32 bits = at < (i64)owners * mark_words ? marks[at] : 0;
+  if (!bits) return;
+  const int owner = at / mark_words, first = at % mark_words * 32;
+  for (i64 slot = atomicAdd(count, __popc(bits)); bits && slot < capacity; bits &= bits - 1, slot++)
+    pairs[2 * slot] = owner, pairs[2 * slot + 1] = first + __ffs(bits) - 1;
+}
+
+// floor(lead * 2^MERIT_BITS / valid)
+__device__ __forceinline__ i64 merit(i64 lead, i64 valid) {
+  const i64 whole = lead / valid - (lead % valid < 0), rest = lead - whole * valid;
+  return whole * ((i64)1 << MERIT_BITS) + (rest << MERIT_BITS) / valid;
+}
+
+// One warp scores one pair at each shift, in order, and lists it if it reaches its probe's bar:
+// hits [count][5] = probe, row, differing, valid, shift. `hits` has room for every pair.
+extern "C" __global__ void score_pairs(const u32* turned_codes, const u32* turned_masks, const u32* codes,
+                                       const u32* masks, int words, const int* shifts, int shift_count,
+                                       int normalised, const i64* bars, const int* pairs, int pair_count,
+                                       int* hits, int* count) {
+  const i64 pair = thread_number() / 32;
+  if (pair >= pair_count) return;
+  const int probe = pairs[2 * pair], row = pairs[2 * pair + 1];
+  codes += (i64)row * words, masks += (i64)row * words;
+  i64 best_lead = 0;
+  int best_differing = 0, best_valid = 0, best_place = 0;
+  for (int place = 0; place < shift_count; place++) {
+    const i64 own = ((i64)probe * shift_count + place) * words;
+    int differing = 0, valid = 0;
+    for (int word = lane_number(); word < words; word += 32) {
+      const u32 shared = turned_masks[own + word] & masks[word];
+      valid += __popc(shared);
+      differing += __popc(shared & (turned_codes[own + word] ^ codes[word]));
+    }
+    differing = warp_sum(differing), valid = warp_sum(valid);
+    const i64 m = valid - 2 * differing, lead = normalised ? m * (m < 0 ? -m : m) : m;
+    if (valid && (!best_valid || lead * best_valid > best_lead * valid))
+      best_lead = lead, best_differing = differing, best_valid = valid, best_place = place;
+  }
+  if (lane_number() || !best_valid || merit(best_lead, best_valid) < bars[probe]) return;
+  int* hit = hits + 5 * (i64)atomicAdd(count, 1);
+  hit[0] = probe, hit[1] = row, hit[2] = best_differing, hit[3] = best_valid, hit[4] = shifts[best_place];
+}
+
+// One thread takes one pair of a pattern and a grid row, and lists it if it is strong enough:
+// kept [count][3] = pattern, row, the strength's float bits. `kept` has room for every pair.
+extern "C" __global__ void strengths(const Words4* own_codes, const Words4* own_masks, const Words4* codes,
+                                     const Words4* masks, int words, int shift_count, const float* bars,
+                                     const u8* levels, const int* pairs, int pair_count, int* kept, int* count) {
+  const i64 pair = thread_number();
+  if (pair >= pair_count) return;
+  const int pattern = pairs[2 * pair], row = pairs[2 * pair + 1], size = words / 4;
+  float best = __int_as_float(0xFF800000);  // -infinity
+  for (int place = 0; place < shift_count; place++) {
+    const i64 own = ((i64)pattern * shift_count + place) * size, theirs = (i64)row * size;
+    int differing = 0, valid = 0;
+    for (int at = 0; at < size; at++) {
+      const Words4 a = own_codes[own + at], a_mask = own_masks[own + at];
+      const Words4 b = codes[theirs + at], b_mask = masks[theirs + at];
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const u32 shared = a_mask.word[i] & b_mask.word[i];
+        valid += __popc(shared), differing += __popc(shared & (a.word[i] ^ b.word[i]));
+      }
+    }
+    // m is exact as a float, so this product rounds just as the exact m|m| would.
+    const float m = valid - 2 * differing;
+    if (valid) best = fmaxf(best, __fdiv_rn(m * fabsf(m), valid));
+  }
+  if (best < bars[(i64)pattern * LEVELS + levels[row]]) return;
+  int* out = kept + 3 * (i64)atomicAdd(count, 1);
+  out[0] = pattern, out[1] = row, out[2] = __float_as_int(best);
+}
