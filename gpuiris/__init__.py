@@ -7,8 +7,8 @@ from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
 from gpuiris.jobs.dedup import Deduplication, dedup, recluster
 from gpuiris.jobs.identify import Identification, identify
+from gpuiris.jobs.indexing import index
 from gpuiris.jobs.jobfile import run
-from gpuiris.jobs.plan import index
 from gpuiris.jobs.settings import Settings
 from gpuiris.jobs.upkeep import Enrolment, enroll, info, remove
 from gpuiris.progress import show_progress

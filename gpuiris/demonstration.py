@@ -8,8 +8,8 @@ from gpuiris.errors import OutputError
 from gpuiris.files import PathLike
 from gpuiris.formats.tables import Table
 from gpuiris.jobs.dedup import dedup
+from gpuiris.jobs.indexing import index
 from gpuiris.jobs.outputs import refuse_inside_gallery
-from gpuiris.jobs.plan import index
 from gpuiris.jobs.upkeep import enroll
 from gpuiris.methods import METHODS
 from gpuiris.progress import log

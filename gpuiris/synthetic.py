@@ -78,7 +78,9 @@ class _Population:
             peaks[row] = peak * np.exp(EYE_SPREAD * own.standard_normal())
 
         random, count = self._random(2, some), len(places)
-        angles = conditions.noise * np.exp(conditions.noise_spread * random.standard_normal(count))
+        angles: Array = conditions.noise * np.exp(
+            conditions.noise_spread * random.standard_normal(count)
+        )
         angles = np.where(
             random.random(count) < conditions.spoilt, random.uniform(0.8, 1.4, count), angles
         )

@@ -20,7 +20,7 @@ def correlations(templates: Templates) -> Array:
     for lag in LAGS:
         valid = masks & np.roll(masks, lag, (1, 2))
         differing = np.count_nonzero(valid & (codes ^ np.roll(codes, lag, (1, 2))))
-        count = np.count_nonzero(valid)
+        count = int(np.count_nonzero(valid))
         profile.append((count - 2 * differing) / max(count, 1))
     return np.array(profile)
 

@@ -55,7 +55,7 @@ def attempt(name: str) -> Backend | str:
 
 def choose(name: str) -> tuple[Backend, str]:
     """The named backend, or for "auto" the fastest that works; and a line that says why."""
-    passed_over = []
+    passed_over: list[str] = []
     for candidate in BACKENDS if name == "auto" else [name]:
         backend = attempt(candidate)
         if not isinstance(backend, str):

@@ -97,7 +97,7 @@ class Backend(Protocol):
     def screen(
         self, patterns: Patterns, grid: Grid, rows: int, cuts: Array, bars: Array
     ) -> tuple[Array, Array]:
-        """The (2, count) patterns and rows, of the first `rows`, that pass two tests; and strengths.
+        """The (2, count) patterns and rows, of the first `rows`, that pass; and their strengths.
 
         Stage one passes a count of at most `cuts[pattern, level]`, int32 from -1 up. Stage two
         passes a *strength* of at least `bars[pattern, level]`, float32. The strength is the

@@ -13,7 +13,8 @@ CHUNK_BITS = 1 << 24
 
 def _signs(codes: Array, masks: Array) -> Array:
     """Packed bits as rows of +1, -1 and 0 where masked. Sums of up to 2^24 are exact in float32."""
-    ones, valid = (np.unpackbits(a.reshape(len(a), -1), axis=1) for a in (codes & masks, masks))
+    valid = np.unpackbits(masks).reshape(len(masks), -1)
+    ones = np.unpackbits(codes).reshape(valid.shape) & valid
     return np.array(2 * ones.view(np.int8) - valid.view(np.int8), np.float32)
 
 

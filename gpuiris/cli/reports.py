@@ -34,12 +34,10 @@ def _search(summary: dict[str, Any]) -> None:
         low, high = audit["interval"]
         recall = f"{audit['recall']:.2%}" if audit["matches"] else "unknown"
         print(
-            f"Audit of {audit['probes']:,} probes: found {audit['found']:,} of {audit['matches']:,} "
-            f"matches; recall {recall} (95% interval {low:.2%} to {high:.2%})."
+            f"Audit of {audit['probes']:,} probes: found {audit['found']:,} of "
+            f"{audit['matches']:,} matches; recall {recall} (95% interval {low:.2%} to {high:.2%})."
         )
-    print(
-        f"{counts['match']:,} match, {counts['no_match']:,} no_match, {counts['inconclusive']:,} inconclusive."
-    )
+    print(", ".join(f"{counts[name]:,} {name}" for name in ("match", "no_match", "inconclusive")))
     if counts["inconclusive"]:
         print("Inconclusive records are too masked to count as new; the status table lists them.")
 

@@ -54,13 +54,12 @@ class _Member:
 def open_npz(path: Path) -> Iterator[Mapping[str, Any]]:
     with ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(path))
-        members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-        yield {
-            name: _Member(name, stack.enter_context(archive.open(info)), info.file_size)
-            if name in KEYS
-            else None
-            for name, info in members.items()
-        }
+        arrays: dict[str, Any] = {}
+        for info in archive.infolist():
+            # Opening a member checks its name, so a damaged one cannot pass for an unused array.
+            name, stream = info.filename.removesuffix(".npy"), stack.enter_context(archive.open(info))
+            arrays[name] = _Member(name, stream, info.file_size) if name in KEYS else None
+        yield arrays
 
 
 @contextmanager

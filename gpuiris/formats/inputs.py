@@ -72,6 +72,10 @@ class Source:
                 yield records
 
 
+def _held(arrays: Mapping[str, Any]) -> AbstractContextManager[Mapping[str, Any]]:
+    return nullcontext(arrays)
+
+
 def _file(path: Path, relative: Path) -> Source:
     return Source(
         str(path), relative.with_suffix("").as_posix(), partial(OPENERS[path.suffix.lower()], path)
@@ -100,7 +104,7 @@ def find_sources(inputs: Iterable[Input]) -> list[Source]:
     for given in inputs:
         if not isinstance(given, str | os.PathLike):
             arrays = given if isinstance(given, Mapping) else {"codes": np.asarray(given)}
-            sources.append(Source("the arrays", None, partial(nullcontext, arrays)))
+            sources.append(Source("the arrays", None, partial(_held, arrays)))
             continue
         path = Path(given)
         if path.is_dir():

@@ -45,8 +45,8 @@ class BitReader:
         strays = [~np.isin(chunk, list(pair)) for pair in _ALPHABETS if self._seen <= pair]
         place = np.unravel_index(min(strays, key=np.count_nonzero).argmax(), chunk.shape)
         raise InputError(
-            f"'{self._name}' holds the value {chunk[place]} in record {first + place[0]}. Bits must "
-            "be 0/1, 0/255 or -1/+1; packed bytes need a scalar 'columns' beside them."
+            f"'{self._name}' holds the value {chunk[place]} in record {first + place[0]}. "
+            "Bits must be 0/1, 0/255 or -1/+1; packed bytes need a scalar 'columns' beside them."
         )
 
 

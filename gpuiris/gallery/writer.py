@@ -18,6 +18,10 @@ from gpuiris.records import Labels, Records, among, first_repeat, quoted
 from gpuiris.templates import Array, Templates
 
 
+def _vacant(folder: Path) -> bool:
+    return folder.is_dir() and all(p.name == LOCK or p.suffix == PARTIAL for p in folder.iterdir())
+
+
 def _sweep(folder: Path) -> None:
     """Delete what the manifest does not name: replaced files and a failed writer's leavings."""
     manifest = Manifest.read(folder)
@@ -147,13 +151,8 @@ def writing(folder: Path, create: bool = False) -> Iterator[Writer]:
     made = create and not folder.exists()
     if not create:
         Gallery(folder)
-    elif not made and not (folder / MANIFEST).exists():
-        if not folder.is_dir() or any(
-            path.name != LOCK and not path.name.endswith(PARTIAL) for path in folder.iterdir()
-        ):
-            raise GalleryError(
-                f"{folder} exists and is not a gallery. Choose a new or empty folder."
-            )
+    elif not (made or (folder / MANIFEST).exists() or _vacant(folder)):
+        raise GalleryError(f"{folder} exists and is not a gallery. Choose a new or empty folder.")
     make_folder(folder)
     try:
         with locked(folder):

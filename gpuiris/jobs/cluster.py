@@ -15,8 +15,7 @@ from typing import Any
 
 import dask
 from distributed import Client, Future, KilledWorker, Nanny, Scheduler, Security, SpecCluster
-
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 
 from gpuiris.backends import choose
 from gpuiris.errors import ClusterError, GalleryError, GpuirisError
@@ -112,7 +111,7 @@ class DaskRunner:
             time.sleep(0.5)
         return workers
 
-    def _result(self, future: Future) -> Outcome:
+    def _result(self, future: "Future[Outcome]") -> Outcome:
         while True:
             try:
                 outcome: Outcome = future.result(timeout=10)
@@ -129,7 +128,7 @@ class DaskRunner:
     ) -> Iterator[tuple[Batch, Outcome]]:
         gallery = plan.gallery
         common = (_place(gallery), plan.settings.backend, plan.goal, plan.method)
-        pending: deque[tuple[Batch, Future, bool]] = deque()
+        pending: deque[tuple[Batch, Future[Outcome], bool]] = deque()
         parts: list[Outcome] = []
 
         def collect(leave: int) -> Iterator[tuple[Batch, Outcome]]:
@@ -178,7 +177,9 @@ def worker_environments(wanted: int, gpus: list[str], cores: int) -> list[dict[s
 
 def _local_client(stack: ExitStack, wanted: int, backend: str) -> Client:
     """Workers on loopback, which accept only the TLS credentials that this process makes."""
-    quiet = {f"distributed.{role}.http.routes": [] for role in ("scheduler", "worker")}
+    quiet: dict[str, Any] = {
+        f"distributed.{role}.http.routes": [] for role in ("scheduler", "worker")
+    }
     # dask's default makes malloc return memory at once, and each tile then faults it back in.
     trimming = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
     stack.enter_context(dask.config.set(quiet | trimming))

@@ -78,7 +78,7 @@ def _claimed(folder: Path | None, may_replace: bool) -> Iterator[None]:
     if (folder / STATE / RECORD).exists():
         if not may_replace:
             raise OutputError(
-                f"{folder} holds a run. Pass --resume to go on with it, or --overwrite to replace it."
+                f"{folder} holds a run. Pass --resume to go on, or --overwrite to replace it."
             )
     elif taken := [path for path in _results(folder) if path.exists()]:
         raise OutputError(
@@ -140,7 +140,7 @@ def _start(
         if earlier
         else Plan.make(gallery, Settings(**given))
     )
-    record = plan.record() | {
+    record: dict[str, Any] = plan.record() | {
         "token": secrets.token_hex(8),
         "since": 0,
         "rule": DEFAULT_RULE | rule,

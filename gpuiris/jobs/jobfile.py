@@ -12,7 +12,7 @@ from gpuiris.errors import InputError
 from gpuiris.files import PathLike
 from gpuiris.jobs.dedup import dedup, recluster
 from gpuiris.jobs.identify import identify
-from gpuiris.jobs.plan import index
+from gpuiris.jobs.indexing import index
 from gpuiris.jobs.settings import Settings, require_choice
 from gpuiris.jobs.subjects import EYE_RULES
 from gpuiris.jobs.upkeep import enroll, info

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from gpuiris.backends import choose
@@ -22,6 +23,17 @@ OUTGROWN = 1.5  # times the size that a threshold was derived for
 
 def opened(gallery: PathLike | Gallery) -> Gallery:
     return gallery if isinstance(gallery, Gallery) else Gallery(gallery)
+
+
+def local_backend(settings: Settings) -> tuple[Backend, str]:
+    """With a cluster, this process only prepares the work, and leaves the GPUs to the workers."""
+    clustered = settings.workers or settings.scheduler
+    return choose("cpu" if clustered and settings.backend != "numpy" else settings.backend)
+
+
+def options_path(gallery: Gallery, method: str) -> Path:
+    """Where `index` keeps the options that it was given."""
+    return gallery.sides.path("options", ANY_CONTENT, method)
 
 
 @dataclass(frozen=True)
@@ -75,8 +87,6 @@ class Threshold:
 
 @dataclass(frozen=True)
 class Plan:
-    """`backend` does this process's work; with a cluster, that is only the preparation."""
-
     gallery: Gallery
     settings: Settings
     backend: Backend
@@ -95,19 +105,14 @@ class Plan:
         method: Method | None = None,
     ) -> "Plan":
         """Derive `threshold` and `method` from the gallery unless they are given."""
-        clustered = settings.workers or settings.scheduler
-        backend, note = choose(
-            "cpu" if clustered and settings.backend != "numpy" else settings.backend
-        )
-        scoring = Scoring(gallery.geometry, int(settings.max_shift), settings.score == "normalised")
+        backend, note = local_backend(settings)
+        scoring = settings.scoring(gallery.geometry)
         with track("Calibrating", 2, "steps") as advance:
             threshold = threshold or Threshold.choose(gallery, backend, scoring, settings)
             goal = Goal(scoring, threshold.value, top)
             advance(1)
             if method is None:
-                stored = gallery.sides.load(
-                    gallery.sides.path("options", ANY_CONTENT, settings.method)
-                )
+                stored = gallery.sides.load(options_path(gallery, settings.method))
                 options = (stored.note["value"] if stored else {}) | settings.method_options
                 method = METHODS[settings.method].fit(gallery, backend, goal, options)
         return cls(gallery, settings, backend, note, threshold, goal, method)
@@ -144,60 +149,3 @@ class Plan:
     def latest(self) -> "Plan":
         """Less the records that have been removed since the search began."""
         return replace(self, gallery=self.gallery.as_of(self.gallery.stamp))
-
-    def build_indexes(self, again: bool = False) -> None:
-        method, gallery = self.method, self.gallery
-        if method.index_settings is None:
-            return
-        entries = gallery.manifest.segments
-        paths = [
-            gallery.sides.path(method.name, entry.digest, method.index_settings)
-            for entry in entries
-        ]
-        missing = [position for position, path in enumerate(paths) if again or not path.exists()]
-        with track(
-            "Indexing", sum(entries[position].rows for position in missing), "records"
-        ) as advance:
-            for position in missing:
-                segment = gallery.segment(position)
-                if again:
-                    gallery.sides.publish(
-                        paths[position], method.build(segment.templates(), self.backend)
-                    )
-                else:
-                    method.index(segment, self.backend)
-                advance(len(segment))
-
-
-def index(gallery: PathLike, method: str = "cascade", **settings: Any) -> dict[str, Any]:
-    """Build or rebuild a method's index, and return the method's settings.
-
-    The `options` and `recall` given here become the method's defaults on this gallery.
-    """
-    chosen, target = Settings(method=method, **settings), Gallery(gallery)
-    if not METHODS[method].indexed:
-        raise InputError(f"The method {method} needs no index.")
-    backend = choose(chosen.backend)[0]
-    scoring = Scoring(target.geometry, int(chosen.max_shift), chosen.score == "normalised")
-    # A gallery too small for a default threshold can still be indexed.
-    tails = chosen.threshold is not None or calibrate(target, backend, scoring).tails
-    threshold = (
-        Threshold.choose(target, backend, scoring, chosen)
-        if tails
-        else Threshold(0.0, Calibration(0, ()))
-    )
-    fitted = METHODS[method].fit(
-        target, backend, Goal(scoring, threshold.value), chosen.method_options
-    )
-    Plan.make(target, chosen, None, threshold, fitted).build_indexes(again=True)
-    target.sides.publish(
-        target.sides.path("options", ANY_CONTENT, method), {}, chosen.method_options
-    )
-    keep = {
-        target.sides.path(method, entry.digest, fitted.index_settings)
-        for entry in target.manifest.segments
-    }
-    for path in target.sides.files():
-        if path.name.startswith(f"{method}-") and path not in keep:
-            path.unlink(missing_ok=True)
-    return asdict(fitted)

@@ -43,7 +43,7 @@ def _plant_and_search(plan: Plan) -> dict[str, Any]:
         mates, hits = plant(segment.templates(originals)[originals], plan.backend, goal, seed)
         if not len(hits):
             continue
-        query = Query(plan.backend, goal, mates[hits.gallery], goal.bars(len(hits)))
+        query = Query(gallery, plan.backend, goal, mates[hits.gallery], goal.bars(len(hits)))
         found = plan.method.search(query, plan.method.prepare(query), segment, rows)
         planted += len(hits)
         missed += len(hits) - int((found.gallery == originals[hits.probe][found.probe]).sum())
@@ -68,9 +68,9 @@ def estimate_misses(plan: Plan) -> dict[str, Any]:
 
 
 def audited_rows(count: int, start: int, stop: int) -> Array:
-    return start + np.sort(
-        np.random.default_rng(0).choice(stop - start, min(count, stop - start), replace=False)
-    )
+    drawn = np.random.default_rng(0).choice(stop - start, min(count, stop - start), replace=False)
+    rows: Array = np.sort(start + drawn)
+    return rows
 
 
 def true_matches(plan: Plan, runner: Runner, probes: Templates) -> Hits:

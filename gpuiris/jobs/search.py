@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuiris.jobs.checkpoint import Checkpoint
+from gpuiris.jobs.indexing import build_indexes
 from gpuiris.jobs.plan import Plan
 from gpuiris.jobs.recall import estimate_misses
 from gpuiris.jobs.tiles import Batch, LocalRunner, Runner
@@ -31,7 +32,7 @@ def running(plan: Plan) -> Iterator[Runner]:
     with context as runner:
         log.info(f"Backend: {runner.description}")
         if isinstance(runner, LocalRunner):  # workers index their own segments
-            plan.build_indexes()
+            build_indexes(plan.gallery, plan.method, plan.backend)
         yield runner
 
 
@@ -51,9 +52,9 @@ def warn_if_long(plan: Plan, pairs: int) -> None:
     seconds = (time.perf_counter() - started) * pairs / max(1, len(probes) * len(sample))
     if seconds > LONG_SECONDS:
         log.warning(
-            f"An exhaustive search of {pairs:.3g} pairs will take about {duration(seconds)} on this "
-            f"machine's {plan.backend.name} backend. --method cascade is usually many times faster, "
-            "and keeps 99.9% of the matches."
+            f"An exhaustive search of {pairs:.3g} pairs will take about {duration(seconds)} on "
+            f"this machine's {plan.backend.name} backend. --method cascade is usually many times "
+            "faster, and keeps 99.9% of the matches."
         )
 
 
@@ -84,9 +85,8 @@ def announce(plan: Plan, pairs: int) -> dict[str, Any]:
         if expected is None
         else f"expect about {expected:.2g} false pairs (extrapolated)"
     )
-    log.info(
-        f"Threshold: {plan.settings.score} score {plan.threshold.value}, {described['threshold_source']}; {outlook}"
-    )
+    source = described["threshold_source"]
+    log.info(f"Threshold: {plan.settings.score} score {plan.threshold.value}, {source}; {outlook}")
     return described
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from gpuiris.backends import BACKENDS
 from gpuiris.errors import InputError
 from gpuiris.methods import METHODS
+from gpuiris.scores import Scoring
+from gpuiris.templates import Geometry
 
 DEFAULT_FPIR = 1e-4
 SCORES = ("normalised", "raw")
@@ -69,6 +71,9 @@ class Settings:
                     f"{', '.join(known) or 'none'}. Drop it, or choose another --method."
                 )
             require_number(name, value, *known[name], whole=isinstance(known[name][0], int))
+
+    def scoring(self, geometry: Geometry) -> Scoring:
+        return Scoring(geometry, int(self.max_shift), self.score == "normalised")
 
     def deciding(self) -> dict[str, Any]:
         """The settings that can change a result, as plain values."""

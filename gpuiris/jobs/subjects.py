@@ -49,7 +49,7 @@ class Subjects:
 class Evidence:
     """One row for each pair of subjects. In both sets of hits the probe is of subject a.
 
-    `best` matches. `other` compares the two other eyes, and has no valid bits where they are missing.
+    `best` matches. `other` compares the two other eyes, and has no valid bits without them.
     """
 
     a: Array

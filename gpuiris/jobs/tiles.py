@@ -80,7 +80,7 @@ def _earlier_as_probe(hits: Hits, query: Query, segment: Segment, first: int) ->
     """The later record did the searching, but the earlier one is the probe by definition. The
     scores are the same; only a tie between s and -s can change the shift."""
     hits = hits[hits.gallery + segment.first < hits.probe + first].swapped()
-    turned = hits[hits.shift < 0]
+    turned = hits[hits.shift > 0]
     order = np.argsort(turned.probe, kind="stable")
     pairs, bars = (
         np.array([turned.probe[order], turned.gallery[order]]),
@@ -89,7 +89,7 @@ def _earlier_as_probe(hits: Hits, query: Query, segment: Segment, first: int) ->
     again = query.backend.score_pairs(
         segment.templates(pairs[0]), query.probes, pairs, query.goal.scoring, bars
     )
-    return Hits.join([hits[hits.shift >= 0], again]).moved(segment.first, first)
+    return Hits.join([hits[hits.shift <= 0], again]).moved(segment.first, first)
 
 
 def search_tile(
@@ -107,7 +107,9 @@ def search_tile(
         if batch.probes is None
         else batch.probes
     )
-    query = Query(backend, goal, probes, goal.bars(len(probes)), batch.start if own else None)
+    query = Query(
+        gallery, backend, goal, probes, goal.bars(len(probes)), batch.start if own else None
+    )
     prepared, top = method.prepare(query), goal.top
     found: list[Hits] = []
     for segment in map(gallery.segment, segments):
@@ -116,7 +118,7 @@ def search_tile(
         if top and not method.exact:
             # An index that offers fewer than K candidates has not answered the question.
             offered = np.bincount(hits.probe, minlength=len(probes))
-            live = np.count_nonzero(segment.valid_bits)
+            live = int(np.count_nonzero(segment.valid_bits))
             short = np.flatnonzero((offered < min(top, live)) & (probes.valid_bits > 0))
             if len(short):
                 hits = Hits.join([hits, query.scan(segment.templates(), rows, short)]).distinct()

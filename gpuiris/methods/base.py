@@ -47,6 +47,7 @@ class Query:
     number where the probes are a run of the gallery's own records. `work` counts what is spent.
     """
 
+    gallery: Gallery
     backend: Backend
     goal: Goal
     probes: Templates

@@ -19,8 +19,8 @@ from gpuiris.methods.base import Goal, Method, Options, Query
 from gpuiris.scores import Hits
 from gpuiris.templates import Array, Geometry, Templates, spans
 
-MIN_TREES = 8  # descended in each segment, however small
-MAX_FILL = 0.42  # of a root's bits; fuller roots no longer tell the trees apart
+MIN_TREES = 16  # descended in each segment, however small
+MAX_FILL = 0.48  # of a root's bits; fuller roots no longer tell the trees apart
 MAX_FILTERS = 1 << 14  # keeps a similarity within 31 bits
 MAX_FOREST_BYTES = 9 << 30  # for one segment
 UNSHIFTED = np.zeros(1, np.int64)
@@ -100,11 +100,11 @@ class Bloom(Method):
         return {"roots": roots, "nodes": nodes}
 
     def prepare(self, query: Query) -> Array:
-        # Filters absorb only turns that are small beside a block, so the probe is tried every
-        # half block.
-        scoring, step = query.goal.scoring, max(1, self.width // 2)
-        steps = (scoring.reach + (step - 1) // 2) // step
-        shifts = np.clip(step * scoring.shifts[: 2 * steps + 1], -scoring.reach, scoring.reach)
+        # Filters absorb only turns that are small beside a block, so the probe is tried at enough
+        # shifts to leave at most a third of one.
+        scoring, step = query.goal.scoring, 2 * (self.width // 3) + 1
+        shifts = step * scoring.shifts[: 2 * ((scoring.reach + step // 2) // step) + 1]
+        shifts = np.clip(shifts, -scoring.reach, scoring.reach)
         return query.backend.bloom_filters(query.probes, self.shape(scoring.geometry), shifts)
 
     def search(self, query: Query, prepared: Array, segment: Segment, rows: int) -> Hits:

@@ -1,5 +1,7 @@
 """The `cpu` backend: Numba kernels on vector registers, spread over threads."""
 
+import math
+import threading
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,7 +13,8 @@ from gpuiris.scores import NO_BAR, Hits, Scoring, lowered
 from gpuiris.templates import Array, Templates, spans
 from gpuiris.threads import parallel, shares, usable_cores
 
-MIN_SLICED_PROBES = 8  # below this, slicing a tile costs more than scoring it directly
+# With fewer probes or rows than these, scoring every pair costs less than slicing a tile.
+MIN_SLICED_PROBES, MIN_SLICED_ROWS = 8, 100
 MAX_TILE_POSITIONS = 1 << 18
 TERM_BYTES = 1 << 27
 RUN_BYTES = 1 << 22  # of grid codes that one call of the screen slices
@@ -28,6 +31,15 @@ class CpuBackend:
     def __init__(self) -> None:
         self.description = f"Numba, {usable_cores()} threads, {8 * BYTES}-bit vectors"
         self._terms: WeakKeyDictionary[Patterns, tuple[Array, Array]] = WeakKeyDictionary()
+        self._scratch = threading.local()
+
+    def _reused(self, shape: tuple[int, ...]) -> Array:
+        """This thread's uint32 scratch. Fresh memory would cost more to clear than to fill."""
+        size = math.prod(shape)
+        if len(getattr(self._scratch, "words", ())) < size:
+            self._scratch.words = np.empty(size, np.uint32)
+        words: Array = self._scratch.words[:size].reshape(shape)
+        return words
 
     def _tile_jobs(self, probes: int, rows: int, most: int) -> list[tuple[slice, slice]]:
         """Slices of probes and runs of at most `most` tiles, enough to occupy every thread."""
@@ -70,7 +82,7 @@ class CpuBackend:
         for batch in spans(len(probes), max(1, TERM_BYTES // (24 * scoring.geometry.bits))):
             some, own_bars = probes[batch], bars[batch]
             sliced = len(some) >= MIN_SLICED_PROBES and layout.positions <= MAX_TILE_POSITIONS
-            if sliced and count >= LANES // 8 and own_bars.max() > NO_BAR:
+            if sliced and count >= MIN_SLICED_ROWS and own_bars.max() > NO_BAR:
                 marks = self._bound(some, gallery, rows, scoring, own_bars, layout)
                 hits = self._score_marked(some, gallery[rows], marks, scoring, own_bars)
             else:
@@ -107,7 +119,7 @@ class CpuBackend:
         layout: bound.Layout,
     ) -> Array:
         geometry, shifts = scoring.geometry, scoring.shifts
-        terms = np.empty((len(probes), 3, 2 * geometry.bits + slicing.BLOCK), np.uint32)
+        terms = self._reused((len(probes), 3, 2 * geometry.bits + slicing.BLOCK))
         ends = np.zeros((len(probes), 3, -(-geometry.rows // layout.band_rows) + 1), np.int64)
         cores = np.empty((len(probes), -(-geometry.code_bytes // BYTES) * BYTES), np.uint8)
 
@@ -158,14 +170,26 @@ class CpuBackend:
         parallel(mark, self._tile_jobs(len(probes), len(codes), 8))
         return marks
 
+    def _screen_terms(self, patterns: Patterns) -> tuple[Array, Array]:
+        if patterns not in self._terms:
+            starts = screen.term_starts(patterns.centres, patterns.chosen)
+            terms = np.empty(starts[-1] * slicing.BLOCK, np.uint32)
+
+            def work(some: slice) -> None:
+                words = (
+                    frozen(a[some]).view(np.int64) for a in (patterns.centres, patterns.chosen)
+                )
+                screen.list_terms(*words, starts[some.start :], terms)
+
+            parallel(work, shares(len(patterns.centres), 64))
+            self._terms[patterns] = terms, starts
+        return self._terms[patterns]
+
     def screen(
         self, patterns: Patterns, grid: Grid, rows: int, cuts: Array, bars: Array
     ) -> tuple[Array, Array]:
         size = grid.codes.shape[1]
-        words = (frozen(bits).view(np.int64) for bits in (patterns.centres, patterns.chosen))
-        if patterns not in self._terms:
-            self._terms[patterns] = screen.list_terms(*words)
-        terms, starts = self._terms[patterns]
+        terms, starts = self._screen_terms(patterns)
         cuts, bars = frozen(np.minimum(cuts, MAX_CHOSEN_BITS), np.int32), frozen(bars, np.float32)
         order = np.argsort(grid.levels[:rows], kind="stable")
         places = frozen(np.arange(8 * size) * BYTES)

@@ -53,6 +53,12 @@ class Layout:
 
 
 @kernel
+def _term(zeros: int, sign: int) -> int:
+    """Two uint32 offsets: ones less zeros for a positive sign, and the reverse for a negative."""
+    return zeros * 0x100000001 + (BYTES if sign > 0 else BYTES << 32)
+
+
+@kernel
 def list_terms(
     codes: Array,
     masks: Array,
@@ -69,41 +75,39 @@ def list_terms(
     are valid at every shift.
     """
     rows, reach, stride = codes.shape[1], len(shifts) // 2, scratch.shape[2]
-    value = np.empty(columns + 1, np.int64)
-    turned = np.int64(scratch.ctypes.data)
+    value = np.empty(8 * codes.shape[2] + 1, np.int64)
+    turned = v.address(scratch)
     for probe in range(len(codes)):
-        full, edges, flips = terms[probe, FULL], terms[probe, EDGES], terms[probe, FLIPS]
-        n_full = n_edges = n_flips = 0
+        first = v.address(terms) + probe * terms.strides[0]
+        full, edges, flips = first, first + terms.strides[1], first + 2 * terms.strides[1]
         for row in range(rows):
             for byte in range(codes.shape[2]):
                 code, mask = np.int64(codes[probe, row, byte]), np.int64(masks[probe, row, byte])
-                for bit in range(min(8, columns - 8 * byte)):
+                for bit in range(8):
                     one, valid = (code >> (7 - bit)) & 1, (mask >> (7 - bit)) & 1
                     value[8 * byte + bit + 1] = valid * (2 * one - 1)
-            value[0] = value[columns]
-            # Entries are written always and kept by a count, since branches here mispredict.
-            for column in range(columns):
-                zeros = (row * (columns + 2 * reach) + column) * POSITION
-                here, step = value[column + 1], value[column] - value[column + 1]
-                plane = zeros + BYTES * (here > 0)
-                full[n_full], full[n_full + 1] = plane, plane ^ BYTES
-                n_full += 2 * (here != 0)
-                plane = zeros + BYTES * (step > 0)
-                edges[n_edges], edges[n_edges + 1] = plane, plane ^ BYTES
-                flips[n_flips], flips[n_flips + 1] = plane, plane ^ BYTES
-                n_edges += 2 * (step & 1)
-                n_flips += abs(step) & 2
-            for kind, used in enumerate((n_full, n_edges, n_flips)):
+            before, zeros = value[columns], row * (columns + 2 * reach) * POSITION
+            # Terms are always written, and kept by moving on, since branches here mispredict.
+            for here in value[1 : columns + 1]:
+                v.store_word(full, _term(zeros, here))
+                v.store_word(edges, _term(zeros, before - here))
+                v.store_word(flips, _term(zeros, before - here))
+                full += 8 * (here & 1)
+                edges += 8 * ((before - here) & 1)
+                flips += 8 * (before * here < 0)
+                before, zeros = here, zeros + POSITION
+            for kind, end in enumerate((full, edges, flips)):
+                used = (end - first - kind * terms.strides[1]) // 4
                 ends[probe, kind, row // band_rows + 1] = used // BLOCK
-        for kind, used in enumerate((n_full, n_edges, n_flips)):
-            terms[probe, kind, used : used + BLOCK] = 0  # a plane minus itself
-            ends[probe, kind, -1] = (used + BLOCK - 1) // BLOCK
+                if row == rows - 1:
+                    terms[probe, kind, used : used + BLOCK] = 0  # a plane minus itself
+                    ends[probe, kind, -1] = (used + BLOCK - 1) // BLOCK
         exact.turn(masks[probe], columns, shifts, turned, 2 * stride, scratch[-1].reshape(-1))
         for at in range(0, cores.shape[1], BYTES):
             core = v.splat(-1)
             for place in range(len(shifts)):
                 core = v.both(core, v.load(turned + 2 * place * stride + at))
-            v.store(cores.ctypes.data + probe * cores.shape[1] + at, core)
+            v.store(v.address(cores) + probe * cores.shape[1] + at, core)
 
 
 @kernel
@@ -158,7 +162,7 @@ def mark_tile(
     while 1 << width <= 2 * bits:
         width += 1
     number = NUMBER_PLANES * BYTES
-    tile, sums = np.int64(planes.ctypes.data), np.int64(numbers.ctypes.data)
+    tile, sums = v.address(planes), v.address(numbers)
     counted = sums + GROUP * shifts * number
     largest, zero = counted + number, counted + 2 * number
     slicing.slice_tile(codes, places, tile, squares)
@@ -177,7 +181,7 @@ def mark_tile(
         for band in range(ends.shape[2] - 1):
             for probe in group:
                 for kind in range(3):
-                    listed = terms.ctypes.data + (3 * probe + kind) * terms.strides[1]
+                    listed = v.address(terms) + (3 * probe + kind) * terms.strides[1]
                     weight, last = kind >> 1, ends[probe, kind, band + 1]
                     own = sums + ((probe - first) * shifts + (kind != FULL)) * number
                     for block in range(ends[probe, kind, band], last, MAX_BLOCKS):
@@ -202,16 +206,14 @@ def mark_tile(
                 others, passed = gallery_valid[64 * word : 64 * word + 64], 0
                 for lane in range(len(others)):
                     least, most = valid + others[lane] - bits, min(valid, others[lane])
-                    passed |= (
-                        np.int64(_may_reach(lanes[lane], least, most, normalised, bar)) << lane
-                    )
+                    passed |= int(_may_reach(lanes[lane], least, most, normalised, bar)) << lane
                 left = passed
                 while left:
                     # Two heavy masks need not overlap at all, going by their sizes. Count instead.
                     lane = v.trailing_zeros(left)
                     left &= left - 1
-                    core = cores.ctypes.data + probe * cores.shape[1]
-                    mask, shared = masks.ctypes.data + (64 * word + lane) * size, v.splat(0)
+                    core = v.address(cores) + probe * cores.shape[1]
+                    mask, shared = v.address(masks) + (64 * word + lane) * size, v.splat(0)
                     for at in range(0, size - BYTES + 1, BYTES):
                         both = v.both(v.load(core + at), v.load(mask + at))
                         shared = v.add(shared, v.count_ones(both))

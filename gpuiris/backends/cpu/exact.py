@@ -16,7 +16,7 @@ def _byte_at(row: Array, columns: int, column: int) -> int:
     value = 0
     if column + 8 <= columns:
         value = (np.int64(row[column >> 3]) << 8) | row[(column + 7) >> 3]
-        return (value >> (8 - (column & 7))) & 0xFF
+        return int(value >> (8 - (column & 7))) & 0xFF
     for _ in range(8):
         value = (value << 1) | ((row[column >> 3] >> (7 - (column & 7))) & 1)
         column = column + 1 if column + 1 < columns else 0
@@ -32,7 +32,7 @@ def turn(bits: Array, columns: int, shifts: Array, out: int, stride: int, wrappe
     """
     row_bytes = bits.shape[1]
     margin = (len(shifts) // 2 + 7) // 8
-    source = np.int64(wrapped.ctypes.data)
+    source = v.address(wrapped)
     for row in range(len(bits)):
         line = bits[row]
         whole = columns // 8
@@ -93,7 +93,7 @@ def score_pairs(
     `scratch` is zeroed uint8 (len(shifts) + TOGETHER + 1, 2, padded code bytes).
     """
     size, stride = codes.shape[1] * codes.shape[2], scratch.shape[2]
-    turned = np.int64(scratch.ctypes.data)
+    turned = v.address(scratch)
     others = turned + 2 * len(shifts) * stride
     wrapped = scratch[-1].reshape(-1)
     best = np.empty((TOGETHER, 4), np.int64)
@@ -107,12 +107,18 @@ def score_pairs(
         taken = 0
         while taken < min(TOGETHER, pairs.shape[1] - first) and pairs[0, first + taken] == probe:
             start = np.int64(pairs[1, first + taken]) * size
-            v.copy(others + 2 * taken * stride, codes.ctypes.data + start, size)
-            v.copy(others + (2 * taken + 1) * stride, masks.ctypes.data + start, size)
+            v.copy(others + 2 * taken * stride, v.address(codes) + start, size)
+            v.copy(others + (2 * taken + 1) * stride, v.address(masks) + start, size)
             best[taken, 1] = 0
             taken += 1
         for place in range(len(shifts)):
             own = turned + 2 * place * stride
+            # The next templates arrive from memory while these are counted.
+            for ahead in range(first + taken, min(first + taken + TOGETHER, pairs.shape[1])):
+                start = np.int64(pairs[1, ahead]) * size
+                for at in range(start + 64 * place, start + size, 64 * len(shifts)):
+                    v.prefetch(v.address(codes) + at)
+                    v.prefetch(v.address(masks) + at)
             a = b = c = d = v.splat(0)
             if taken > 2:
                 for at in range(0, size, BYTES):
@@ -144,5 +150,4 @@ def score_pairs(
 
 
 def new_scratch(code_bytes: int, shifts: int) -> Array:
-    scratch: Array = v.aligned((shifts + TOGETHER + 1, 2, (code_bytes // 64 + 3) * 64), np.uint8)
-    return scratch
+    return v.aligned((shifts + TOGETHER + 1, 2, (code_bytes // 64 + 3) * 64), np.uint8)

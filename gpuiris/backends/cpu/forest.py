@@ -116,7 +116,7 @@ def transform(
                         bit
                     )
         for place in range(len(shifts)):
-            node = np.int64(nodes.ctypes.data) + (template * len(shifts) + place) * nodes.strides[1]
+            node = v.address(nodes) + (template * len(shifts) + place) * nodes.strides[1]
             row_bytes = 4 * nodes.shape[3]
             for group in range(node, node + row_bytes, BYTES):
                 sizes = v.splat(0)
@@ -134,9 +134,9 @@ def score_roots(probes: Array, roots: Array, best: Array, places: Array) -> None
     for start in range(0, len(roots), run):
         for probe in range(len(probes)):
             for first in range(start, min(start + run, len(roots)), 4):
-                node, count = np.int64(roots.ctypes.data) + first * size, min(4, len(roots) - first)
+                node, count = v.address(roots) + first * size, min(4, len(roots) - first)
                 for place in range(shifts):
-                    own = np.int64(probes.ctypes.data) + (probe * shifts + place) * size
+                    own = v.address(probes) + (probe * shifts + place) * size
                     four = _similarities(own, node, size if count == 4 else 0, words, row_bytes)
                     for k in range(count):
                         value = four[k]
@@ -153,10 +153,10 @@ def descend(probes: Array, nodes: Array, starts: Array, trees: Array, reached: A
     words, row_bytes = nodes.shape[2] - 1, 4 * nodes.shape[3]
     size, leaves = (words + 1) * row_bytes, nodes.shape[1] // 2 + 1
     for i in range(len(trees)):
-        own = np.int64(probes.ctypes.data) + starts[i] * size
+        own = v.address(probes) + starts[i] * size
         node = 1
         while node < leaves:
-            left = np.int64(nodes.ctypes.data) + (trees[i] * nodes.shape[1] + 2 * node - 2) * size
+            left = v.address(nodes) + (trees[i] * nodes.shape[1] + 2 * node - 2) * size
             right = _similarity(own, left + size, words, row_bytes)
             node = 2 * node + (right > _similarity(own, left, words, row_bytes))
         reached[i] = node - leaves

@@ -1,5 +1,7 @@
 """The cascade's screen: stage one on bit-sliced tiles, stage two by population counts."""
 
+from typing import Any
+
 import numpy as np
 
 from gpuiris.backends.cpu import exact, slicing
@@ -7,27 +9,25 @@ from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.slicing import BLOCK, COUNT_PLANES
 from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, kernel
 from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS
-from gpuiris.templates import Array
+from gpuiris.templates import Array, count_bits
 
 TERM_BYTES = 1 << 18  # of patterns' terms that stay in the L2 cache while every tile passes
 SIGN = (COUNT_PLANES - 1) * BYTES
 
 
+def term_starts(centres: Array, chosen: Array) -> Array:
+    """The block of terms that each pattern starts at, and the end of the last."""
+    longer = np.maximum(count_bits(chosen & centres), count_bits(chosen & ~centres))
+    return np.concatenate([[0], np.cumsum(-(-2 * longer // BLOCK))])
+
+
 @kernel
-def list_terms(centres: Array, chosen: Array) -> tuple[Array, Array]:
-    """Each pattern's planes for `slicing.count`, and the block that each pattern starts at.
+def list_terms(centres: Array, chosen: Array, starts: Array, terms: Array) -> None:
+    """Fill `terms` with each pattern's planes for `slicing.count`.
 
     A chosen zero differs where its plane is set, and a chosen one where it is not. The shorter
     of the two lists is filled with the planes that follow the grid's: all zeros, then all ones.
     """
-    starts = np.zeros(len(centres) + 1, np.int64)
-    for pattern in range(len(centres)):
-        zeros = ones = 0
-        for word in range(centres.shape[1]):
-            ones += v.word_ones(chosen[pattern, word] & centres[pattern, word])
-            zeros += v.word_ones(chosen[pattern, word] & ~centres[pattern, word])
-        starts[pattern + 1] = starts[pattern] + (2 * max(zeros, ones) + BLOCK - 1) // BLOCK
-    terms = np.empty(starts[-1] * BLOCK, np.uint32)
     for pattern in range(len(centres)):
         for value in range(2):
             at = starts[pattern] * BLOCK + value
@@ -40,13 +40,10 @@ def list_terms(centres: Array, chosen: Array) -> tuple[Array, Array]:
             while at < starts[pattern + 1] * BLOCK:
                 terms[at] = (64 * centres.shape[1] + value) * BYTES
                 at += 2
-    return terms, starts
 
 
 @kernel
-def _strength(
-    own_codes: int, own_masks: int, shifts: int, code: int, mask: int, size: int
-) -> float:
+def _strength(own_codes: int, own_masks: int, shifts: int, code: int, mask: int, size: int) -> Any:
     best = np.float32(-np.inf)
     for first in range(0, shifts * size, size):
         sums = v.splat(0)
@@ -58,7 +55,7 @@ def _strength(
         m = valid - 2 * (total >> 32)
         if valid:
             best = max(best, np.float32(m * abs(m)) / np.float32(valid))
-    return best  # type: ignore[return-value]
+    return best
 
 
 @kernel
@@ -84,7 +81,7 @@ def screen_run(
     """
     size, shifts, tiles = codes.shape[1], own_codes.shape[1], (len(codes) + LANES - 1) // LANES
     tile_planes = 8 * size + 2 + LEVELS
-    base, start = np.int64(planes.ctypes.data), np.int64(numbers.ctypes.data)
+    base, start = v.address(planes), v.address(numbers)
     counted = start + COUNT_PLANES * BYTES
     for tile in range(tiles):
         first = tile * tile_planes
@@ -117,10 +114,10 @@ def screen_run(
                         old = v.load(start + plane * BYTES)
                         change = v.both(lanes, v.differ(old, v.splat(-((value >> plane) & 1))))
                         v.store(start + plane * BYTES, v.differ(old, change))
-                offsets = terms.ctypes.data + 4 * BLOCK * starts[pattern]
+                offsets = v.address(terms) + 4 * BLOCK * starts[pattern]
                 slicing.count(own, offsets, starts[pattern + 1] - starts[pattern], start, counted)
                 passed = v.differ(present, v.both(present, v.load(counted + SIGN)))
-                v.store(marks.ctypes.data + ((pattern - first) * tiles + tile) * BYTES, passed)
+                v.store(v.address(marks) + ((pattern - first) * tiles + tile) * BYTES, passed)
         listed = slicing.marked_pairs(marks[: last - first])
         if count + listed.shape[1] > len(found):
             found = np.concatenate((found[:count], np.empty((count + listed.shape[1], 3))))
@@ -128,14 +125,14 @@ def screen_run(
             pattern, row = first + listed[0, i], np.int64(listed[1, i])
             ahead = np.int64(listed[1, min(i + 4, listed.shape[1] - 1)]) * size
             for at in range(ahead, ahead + size, 64):
-                v.prefetch(codes.ctypes.data + at)
-                v.prefetch(masks.ctypes.data + at)
+                v.prefetch(v.address(codes) + at)
+                v.prefetch(v.address(masks) + at)
             strength = _strength(
-                np.int64(own_codes.ctypes.data) + pattern * shifts * size,
-                np.int64(own_masks.ctypes.data) + pattern * shifts * size,
+                v.address(own_codes) + pattern * shifts * size,
+                v.address(own_masks) + pattern * shifts * size,
                 shifts,
-                np.int64(codes.ctypes.data) + row * size,
-                np.int64(masks.ctypes.data) + row * size,
+                v.address(codes) + row * size,
+                v.address(masks) + row * size,
                 size,
             )
             if strength >= bars[pattern, levels[row]]:

@@ -137,14 +137,14 @@ def slice_tile(rows: Array, places: Array, planes: int, squares: Array) -> None:
         if len(rows) < LANES or size < 64:
             squares[:] = 0
         for lane in range(len(rows)):
-            source = rows.ctypes.data + lane * row_bytes + line
+            source = v.address(rows) + lane * row_bytes + line
             for word in range(size // 8):
                 squares[word, lane & 63, lane >> 6] = v.load_word(source + 8 * word)
             for byte in range(size // 8 * 8, size):
                 value = np.int64(rows[lane, line + byte])
                 squares[byte >> 3, lane & 63, lane >> 6] |= value << 8 * (byte & 7)
         for word in range((size + 7) // 8):
-            square = np.int64(squares.ctypes.data) + word * 65 * BYTES
+            square = v.address(squares) + word * 65 * BYTES
             _transpose(square)
             for bit in range(min(64, 8 * (size - 8 * word))):
                 v.store(planes + places[8 * line + 64 * word + bit], v.load(square + bit * BYTES))

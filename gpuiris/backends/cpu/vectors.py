@@ -16,6 +16,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
+from gpuiris.templates import Array
+
 _FEATURES = numba.config.CPU_FEATURES
 WORDS = 8 if "+avx512f" in (get_host_cpu_features() if _FEATURES is None else _FEATURES) else 4
 BYTES = 8 * WORDS
@@ -24,12 +26,12 @@ LANES = 64 * WORDS
 I64 = ir.IntType(64)
 REGISTER = ir.VectorType(I64, WORDS)
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 Vector: TypeAlias = Any
 Emit: TypeAlias = Callable[..., Any]
 
 
-class _VectorType(types.Type):
+class _VectorType(types.Type):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__("Vector")
 
@@ -38,14 +40,15 @@ vector = _VectorType()
 
 
 @register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, REGISTER)
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
     """Compile on first use, without the GIL, and keep the machine code on disk."""
-    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    compiled = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+    return cast(Callable[..., Result], compiled)
 
 
 def primitive(result: Any, *arguments: Any) -> Callable[[Emit], Callable[..., Any]]:
@@ -135,7 +138,12 @@ def prefetch(builder: Any, address: Any) -> None:
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, every_cache, data)
 
 
-def aligned(shape: tuple[int, ...], dtype: Any) -> Any:
+@kernel
+def address(array: Array) -> int:
+    return int(np.int64(array.ctypes.data))
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """Zeros that start on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64, np.uint8)
@@ -143,13 +151,15 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Any:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def frozen(array: Any, dtype: Any = None) -> Any:
+def frozen(array: Array, dtype: Any = None) -> Array:
     """A contiguous read-only view, so that mapped and in-memory arrays share one compilation."""
     view = np.ascontiguousarray(array, dtype).view()
     view.flags.writeable = False
     return view
 
 
-def gather(array: Any, rows: Any) -> Any:
+def gather(array: Array, rows: Array) -> Array:
     """`array[rows]`, starting on a cache line."""
-    return np.take(array, rows, 0, aligned((len(rows), *array.shape[1:]), array.dtype), "clip")
+    gathered = aligned((len(rows), *array.shape[1:]), array.dtype)
+    np.take(array, rows, 0, gathered, "clip")
+    return gathered

@@ -1,4 +1,4 @@
-"""The `cuda` backend: launches of the kernels in `kernels/`. Only selected pairs leave the device."""
+"""The `cuda` backend: launches of the kernels. Only selected pairs leave the device."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -70,7 +70,7 @@ class CudaBackend:
     def _selected(
         self, kernel: str, lanes: int, width: int, pairs: OnDevice, *arguments: Any
     ) -> Array:
-        """The int32 (width, count) results that a kernel keeps of `pairs`, `lanes` threads to each."""
+        """The (width, count) results that a kernel keeps of `pairs`, `lanes` threads to each."""
         parts = [np.empty((0, width), np.int32)]
         for some in spans(len(pairs), self.list_pairs):
             size = some.stop - some.start

@@ -11,7 +11,7 @@ import numpy as np
 from gpuiris.backends.protocol import LEVELS, Backend, Grid
 from gpuiris.gallery import Gallery, Segment
 from gpuiris.methods.base import Goal, Method, Options, Query
-from gpuiris.methods.cascade.screen import Laid, Layout, screenable
+from gpuiris.methods.cascade.screen import OVERLAP_SAMPLE, Laid, Layout, least_overlap, screenable
 from gpuiris.methods.cascade.tuning import tune
 from gpuiris.progress import log
 from gpuiris.scores import Hits
@@ -20,12 +20,13 @@ from gpuiris.templates import Array, Templates
 # In a search for the top K, stage one passes at least this share and this multiple of K, and the
 # strongest few multiples of K are scored.
 TOP_SHARE, TOP_PASSED, TOP_SCORED = 0.005, 20, 5
+EXACT_FROM = 6  # a probe that cannot be screened below this level is not screened at all
 TUNING_STEPS = 200  # in a threshold of one
 
 
 @dataclass(frozen=True)
 class _Prepared:
-    """`needs` (2, Q, levels) is what each stage asks. A probe is screened from level `lowest` up."""
+    """`needs` (2, Q, levels) is what each stage asks. A probe is screened from `lowest` up."""
 
     laid: Laid
     needs: Array
@@ -84,9 +85,12 @@ class Cascade(Method):
         if self.exact:
             return None
         laid = self.layout.lay(query.probes, query.goal.scoring)
-        needs = laid.needs(query.goal, self.layout, np.array(self.floors), np.array(self.margins))
+        overlap = least_overlap(query.probes, query.gallery.sample(OVERLAP_SAMPLE, seed=2))
+        floors, margins = np.array(self.floors), np.array(self.margins)
+        needs = laid.needs(query.goal, self.layout, floors, overlap.repeat(self.groups), margins)
         useful = screenable(needs, np.array(self.spreads), self.groups)
-        return _Prepared(laid, needs, LEVELS - useful[:, ::-1].cumprod(axis=1).sum(axis=1))
+        lowest = LEVELS - useful[:, ::-1].cumprod(axis=1).sum(axis=1)
+        return _Prepared(laid, needs, np.where(lowest < EXACT_FROM, lowest, LEVELS))
 
     def search(self, query: Query, prepared: _Prepared | None, segment: Segment, rows: int) -> Hits:
         share = max(TOP_SHARE, TOP_PASSED * (query.goal.top or 0) / rows)
@@ -100,14 +104,14 @@ class Cascade(Method):
         found = [query.score(segment, *self._screen(query, prepared, grid, rows, share))]
 
         # What the screen cannot vouch for is searched exactly.
-        live = segment.valid_bits[:rows] > 0
-        for lowest in np.unique(prepared.lowest[query.probes.valid_bits > 0]):
-            which = np.flatnonzero(prepared.lowest == lowest)
-            if lowest == LEVELS:
-                found.append(query.scan(segment.templates(slice(rows)), rows, which))
-            elif len(left := np.flatnonzero(live & (levels[:rows] < lowest))):
+        live, lowest = segment.valid_bits[:rows] > 0, prepared.lowest
+        for level in range(EXACT_FROM):
+            which = np.flatnonzero((lowest > level) & (lowest < LEVELS))
+            if len(which) and len(left := np.flatnonzero(live & (levels[:rows] == level))):
                 hits = query.scan(segment.templates(left)[left], len(left), which)
                 found.append(hits.renumbered(gallery=left))
+        if len(which := np.flatnonzero((lowest == LEVELS) & (query.probes.valid_bits > 0))):
+            found.append(query.scan(segment.templates(slice(rows)), rows, which))
         return Hits.join(found)
 
     def _screen(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuiris.backends.protocol import GRID_ALIGNMENT, Patterns
+from gpuiris.backends.protocol import GRID_ALIGNMENT, LEVELS, Patterns
 from gpuiris.methods.base import Goal
 from gpuiris.methods.planted import least_lead
 from gpuiris.scores import Scoring
@@ -21,6 +21,10 @@ from gpuiris.threads import parallel
 
 # Cut-offs nearer than this to strangers, in standard deviations, pass too many to be of use.
 LEAST_DISTANCES = (1.0, 2.5)
+
+OVERLAP_SAMPLE = 256
+RARE_LEVELS = 2  # these hold the heaviest hundredth of the masks
+TURNED_OVERLAP = 0.97  # allows for a shift
 
 
 def _stacked(templates: Templates) -> list[Array]:
@@ -50,12 +54,16 @@ class Layout:
         used = -(-geometry.rows // 8) * self.cells * self.members
         return -(-used // GRID_ALIGNMENT) * GRID_ALIGNMENT
 
+    def centres(self, scoring: Scoring) -> Array:
+        """Each group's middle shift. The outer ones lie at the limits, because a mate that is
+        turned too far matches there, and agrees far less a few shifts further in."""
+        return np.linspace(-scoring.reach, scoring.reach, self.groups).round().astype(int)
+
     def shifts(self, scoring: Scoring) -> Array:
-        """(groups, shifts in each). Groups overlap where they do not divide the shifts evenly."""
-        length = -(-len(scoring.shifts) // self.groups)
-        firsts = np.linspace(-scoring.reach, scoring.reach + 1 - length, self.groups).round()
-        shifts: Array = firsts.astype(int)[:, None] + np.arange(length)
-        return shifts
+        """(groups, shifts in each), some of them repeated."""
+        length = max(1, -(-2 * scoring.reach // max(1, self.groups - 1)))
+        around = self.centres(scoring)[:, None] + np.arange(length) - length // 2
+        return np.clip(around, -scoring.reach, scoring.reach)
 
     def _places(self, geometry: Geometry, shifts: Array) -> Array:
         """For each shift, where the grid's bytes lie in a stack, by member, band and cell."""
@@ -85,20 +93,26 @@ class Layout:
         return {"codes": codes, "masks": masks, "valid_bits": valid_bits}
 
     def _choose(self, codes: Array, masks: Array, geometry: Geometry) -> Array:
-        """From (..., shifts, size) about a middle shift, one bit of each cell that has a valid one."""
+        """From (..., shifts, size) about a middle shift, one valid bit of each cell."""
         middle = codes.shape[-2] // 2
         steady = [masks[..., middle, :]]
         for distance in range(1, middle + 1):
-            held = steady[-1]
             for side in (middle - distance, middle + distance):
-                held = held & masks[..., side, :] & ~(codes[..., side, :] ^ codes[..., middle, :])
-            steady.append(held)
+                agrees = masks[..., side, :] & ~(codes[..., side, :] ^ codes[..., middle, :])
+                steady.append(steady[-1] & agrees)
         width = -(-geometry.rows // 8) * self.cells
         chosen = np.zeros_like(steady[0])
         vacant = np.full_like(chosen[..., :width], 0xFF)
+        # Neighbouring rows say much the same, so each starts looking at another member.
+        starts = np.arange(8) * 3 % 8 * self.members // 8
+        begun = np.packbits(starts <= np.arange(self.members)[:, None], axis=1, bitorder="little")
+        members = spans(width * self.members, width)
         for held in reversed(steady):
-            for member in spans(width * self.members, width):
-                taken = held[..., member] & vacant
+            for member, rows in [
+                *zip(members, begun, strict=True),
+                *zip(members[:-1], ~begun[:-1], strict=True),
+            ]:
+                taken = held[..., member] & vacant & rows
                 chosen[..., member] |= taken
                 vacant ^= taken
         return chosen
@@ -108,7 +122,7 @@ class Layout:
         geometry, shifts = scoring.geometry, self.shifts(scoring)
         length, size = shifts.shape[1], self.size(geometry)
         radius = max(1, length // 2)
-        around = shifts[:, [length // 2]] + np.arange(-radius, radius + 1)
+        around = self.centres(scoring)[:, None] + np.arange(-radius, radius + 1)
         own = slice(radius - length // 2, radius - length // 2 + length)
         places = self._places(geometry, around.ravel()).reshape(*around.shape, size)
         each = self.groups if group is None else 1
@@ -136,7 +150,8 @@ class Layout:
 
         parallel(lay_some, spans(len(probes), max(1, (1 << 20) // max(places.size, geometry.bits))))
         arrays = (array.reshape(-1, *array.shape[2:]) for array in (centres, chosen, codes, masks))
-        return Laid(Patterns(*arrays), *counts.reshape(2, -1), np.repeat(probes.valid_bits, each))
+        taken, agreement = counts.reshape(2, -1)
+        return Laid(Patterns(*arrays), taken, agreement, np.repeat(probes.valid_bits, each))
 
 
 @dataclass(frozen=True)
@@ -149,30 +164,56 @@ class Laid:
     agreement: Array
     valid_bits: Array
 
-    def expected(self, goal: Goal, layout: Layout, shared: Array) -> Array:
-        """What each stage sees of a pair at the threshold, with `shared` (Q, any) valid bits.
+    def expected(self, layout: Layout, geometry: Geometry, lead: Array, shared: Array) -> Array:
+        """What each stage sees of pairs with m = `lead` and n = `shared`, both (Q, any).
 
-        Both are m / sqrt(bits compared), in which sampling noise is about one for any mask.
+        It is m / sqrt(bits compared), in which sampling noise is about one for any mask.
         """
-        geometry, lead = goal.scoring.geometry, least_lead(goal.scoring, goal.threshold, shared)
-        yield_ = self.agreement / (
-            np.maximum(self.valid_bits, 1) * np.sqrt(np.maximum(self.chosen_bits, 1))
-        )
+        scale = np.maximum(self.valid_bits, 1) * np.sqrt(np.maximum(self.chosen_bits, 1))
         second = lead * np.sqrt(layout.bits(geometry) / geometry.bits / np.maximum(shared, 1))
-        return np.array([lead * yield_[:, None], second])
+        return np.array([lead * (self.agreement / scale)[:, None], second])
 
-    def needs(self, goal: Goal, layout: Layout, floors: Array, margins: Array) -> Array:
-        """(2, Q, levels): what each stage asks of templates with at least `floors` valid bits."""
-        bits = goal.scoring.geometry.bits
-        # The least that the masks can share, and the least at which a pair can match at all.
-        fewest = (1 - 2 * goal.threshold) ** 2 * bits if goal.scoring.normalised else 0.0
-        shared = np.maximum(self.valid_bits[:, None] + floors - bits, fewest)
-        needs: Array = self.expected(goal, layout, shared) - margins[:, None, None]
+    def needs(
+        self, goal: Goal, layout: Layout, floors: Array, overlap: Array, margins: Array
+    ) -> Array:
+        """(2, Q, levels): what each stage asks of templates with at least `floors` valid bits.
+
+        `overlap` is each pattern's `least_overlap`.
+        """
+        scoring, valid = goal.scoring, self.valid_bits[:, None]
+        bits = scoring.geometry.bits
+        # The least that such masks can share; and, in levels that a sample shows, do share.
+        usual = overlap[:, None] * valid * floors / bits * (np.arange(LEVELS) >= RARE_LEVELS)
+        shared = np.maximum(valid + floors - bits, usual)
+        if scoring.normalised:  # with fewer bits, a pair cannot match at all
+            shared = np.maximum(shared, (1 - 2 * goal.threshold) ** 2 * bits)
+        lead = least_lead(scoring, goal.threshold, shared)
+        needs: Array = (
+            self.expected(layout, scoring.geometry, lead, shared) - margins[:, None, None]
+        )
         return needs
+
+
+def least_overlap(probes: Templates, sample: Templates) -> Array:
+    """How much each probe's mask shares with the least favourable of a gallery sample, as a
+    multiple of what unrelated masks of those sizes would. Only heavy masks can fall far short."""
+    heavy = sample[np.argsort(sample.valid_bits, kind="stable")[: len(sample) // 4 + 1]]
+    bits, size = probes.geometry.bits, probes.geometry.code_bytes
+
+    def least(some: slice) -> Array:
+        shared = count_bits((probes.masks[some, None] & heavy.masks).reshape(-1, size))
+        unrelated = np.maximum(probes.valid_bits[some, None], 1) / bits * heavy.valid_bits
+        ratios: Array = (shared.reshape(unrelated.shape) / unrelated).min(axis=1, initial=1)
+        return ratios
+
+    if not len(heavy):
+        return np.zeros(len(probes))
+    chunks = spans(len(probes), max(1, (1 << 20) // (size * len(heavy))))
+    overlap: Array = TURNED_OVERLAP * np.concatenate([np.empty(0), *parallel(least, chunks)])
+    return overlap
 
 
 def screenable(needs: Array, spreads: Array, groups: int) -> Array:
     """(probes, levels): whether the screen is of use, for all of a probe's patterns."""
     useful = (needs >= (spreads * LEAST_DISTANCES)[:, None, None]).all(axis=0)
-    whole: Array = useful.reshape(-1, groups, useful.shape[1]).all(axis=1)
-    return whole
+    return np.asarray(useful.reshape(-1, groups, LEVELS).all(axis=1))

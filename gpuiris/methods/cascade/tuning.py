@@ -4,7 +4,11 @@ Planted mates set each stage's margin, strangers give its pass rate, and the lay
 least predicted cost wins. Nothing is timed, so every backend and machine chooses the same.
 """
 
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import product
+from operator import add
 from statistics import NormalDist
 from typing import Any
 
@@ -13,29 +17,26 @@ import numpy as np
 from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS, Backend
 from gpuiris.gallery import Gallery
 from gpuiris.methods.base import Goal
-from gpuiris.methods.cascade.screen import Laid, Layout, screenable
-from gpuiris.methods.planted import plant
+from gpuiris.methods.cascade.screen import OVERLAP_SAMPLE, Laid, Layout, least_overlap, screenable
+from gpuiris.methods.planted import least_lead, plant
 from gpuiris.scores import Hits, Scoring
 from gpuiris.templates import Array, Templates, count_bits
 
 SAMPLE = 2048
 SAMPLE_BITS = 1 << 25
 ROUNDS = 6  # attempts at a mate for each sampled template
-TRIAL_MATES = 384  # for comparing layouts
+TRIAL_MATES = 1024  # for comparing layouts
 MIN_TEMPLATES, MIN_MATES = 200, 500
-LEVEL_PERCENTILES = (
-    0.2,
-    1,
-    4,
-    12,
-    30,
-    55,
-    80,
-)  # of valid bits, where each level but the first starts
-MISS_SHARES = (0.4, 0.1)  # of the misses that `recall` allows; the rest is a reserve
+# Levels start at these percentiles of valid bits. Below them, one level takes the templates down to
+# a share of the lowest percentile, and one the rest.
+LEVEL_PERCENTILES, OUTLIER_SHARE = (1, 5, 15, 35, 55, 80), 0.7
+LEVEL_WEIGHTS = np.diff([0, 0.05, *LEVEL_PERCENTILES, 100]) / 100
+MISS_SHARES = (0.85, 0.03)  # each stage's, of the planted mates that `recall` allows to be lost
 
 # Nanoseconds on one AVX-512 core. Only their ratios matter.
-CHOSEN_BIT, GRID_BIT, SURVIVOR, COMPARED_BIT, SCANNED_BIT = 0.0008, 0.00004, 25.0, 0.0025, 0.0003
+CHOSEN_BIT, GRID_BIT = 0.00085, 0.00004  # in stage one
+SURVIVOR, FETCHED_BIT, SURVIVOR_BIT = 25.0, 0.005, 0.002  # in stage two
+SCORED_BIT, SCANNED_BIT = 0.002, 0.0003  # for each shift of a listed pair, and in exhaustive search
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class _Mates:
     mates: Templates
     strangers: Templates
     hits: Hits
+    overlap: Array
 
     def first(self, count: int) -> "_Mates":
         return _Mates(*(part[:count] for part in vars(self).values()))
@@ -60,6 +62,22 @@ def _seen(laid: Laid, grid: dict[str, Array]) -> Array:
     return np.array(np.broadcast_arrays(first[:, None], (n - 2 * d) / np.sqrt(np.maximum(n, 1))))
 
 
+def _margin(errors: Array, leeway: Array, misses: float) -> float:
+    """The margin that loses `misses` of the mates, each of which has `leeway` to the threshold.
+
+    The sample is too small to show the far tail of a stage's `errors`. It is taken as normal, with
+    the wider of the deviations that a near and a far quantile give.
+    """
+    from scipy.special import ndtr
+
+    middle, rates = np.median(errors), np.array([0.16, max(0.005, 15 / len(errors))])
+    normal = [-NormalDist().inv_cdf(rate) for rate in rates]
+    deviation = max(0.1, *(np.quantile(errors, 1 - rates) - middle) / normal)
+    distances = np.linspace(0, 7, 71)
+    lost = ndtr(-distances[:, None] - leeway[:512] / deviation).mean(axis=1)
+    return float(middle + deviation * np.interp(-np.log(misses), -np.log(lost + 1e-300), distances))
+
+
 def _trial(
     layout: Layout, sample: _Mates, goal: Goal, recall: float, floors: Array
 ) -> dict[str, Any]:
@@ -70,56 +88,74 @@ def _trial(
     shifts = layout.shifts(scoring)
     group = np.searchsorted(shifts[:, -1], sample.hits.shift)
     laid = layout.lay(sample.originals, scoring, group)
-    expected = laid.expected(goal, layout, sample.hits.valid[:, None])[..., 0]
-    shortfalls = expected - _seen(laid, layout.grid(sample.mates)).max(axis=2)
-    margins = np.empty(2)
-    for stage, shortfall in enumerate(shortfalls):
-        # The sample is too small to show the far tail, so its upper half is extended as a normal
-        # one from two quantiles, and the wider of the two counts.
-        far = NormalDist().inv_cdf(1 - MISS_SHARES[stage] * (1 - recall))
-        rates = (0.16, max(0.005, 15 / len(shortfall)))
-        middle = np.median(shortfall)
-        deviations = [
-            (np.quantile(shortfall, 1 - r) - middle) / -NormalDist().inv_cdf(r) for r in rates
-        ]
-        margins[stage] = middle + far * max(deviations)
+    valid = sample.hits.valid[:, None]
+    leads = least_lead(scoring, goal.threshold, valid), valid - 2 * sample.hits.differing[:, None]
+    at_threshold, at_own = (
+        laid.expected(layout, scoring.geometry, m, valid)[..., 0] for m in leads
+    )
+    errors = at_own - _seen(laid, layout.grid(sample.mates)).max(axis=2)
+    misses = (share * (1 - recall) for share in MISS_SHARES)
+    margins = np.array(list(map(_margin, errors, at_own - at_threshold, misses)))
     spreads = np.maximum(
         np.sqrt((_seen(laid, layout.grid(sample.strangers)) ** 2).mean(axis=(1, 2))), 1
     )
 
-    needs = laid.needs(goal, layout, floors, margins)
+    needs = laid.needs(goal, layout, floors, sample.overlap, margins)
     first, second = ndtr(-needs / spreads[:, None, None])
     bits = len(scoring.shifts) * scoring.geometry.bits
-    stage_two = SURVIVOR + COMPARED_BIT * shifts.shape[1] * 8 * layout.size(scoring.geometry)
-    exact = np.minimum(layout.groups * first, len(scoring.shifts) * second) * COMPARED_BIT * bits
+    stage_two = SURVIVOR + (FETCHED_BIT + SURVIVOR_BIT * shifts.shape[1]) * 8 * layout.size(
+        scoring.geometry
+    )
+    exact = np.minimum(layout.groups * first, len(scoring.shifts) * second) * SCORED_BIT * bits
     rest = np.where(
         screenable(needs, spreads, 1), layout.groups * first * stage_two + exact, SCANNED_BIT * bits
     )
-    cost = (
-        _least_cost(layout, scoring)
-        + rest.mean(axis=0) @ np.diff([0, *LEVEL_PERCENTILES, 100]) / 100
-    )
+    cost = _least_cost(layout, scoring) + rest.mean(axis=0) @ LEVEL_WEIGHTS
     return vars(layout) | {"margins": margins.tolist(), "spreads": spreads.tolist(), "cost": cost}
 
 
 def _least_cost(layout: Layout, scoring: Scoring) -> float:
-    chosen = 0.9 * scoring.geometry.rows * layout.cells + 100
+    chosen = 0.9 * scoring.geometry.rows * layout.cells + 70
     return layout.groups * (CHOSEN_BIT * chosen + GRID_BIT * layout.bits(scoring.geometry))
 
 
-def _layouts(scoring: Scoring) -> list[Layout]:
-    geometry, shifts = scoring.geometry, len(scoring.shifts)
-    wanted = (192, 256, 352, 448, 640, 832, 1088, 1472, MAX_CHOSEN_BITS)
-    cells = {min(bits // geometry.rows, geometry.columns) for bits in wanted} - {0}
-    groups = {-(-shifts // length) for length in (1, 2, 3, 5, 7, 9, 11, 17)}
-    layouts = [
-        Layout(count, members, group_count)
-        for count in sorted(cells)
-        for members in (1, 2, 3, 4, 6)
-        for group_count in sorted(groups)
-        if count * members <= geometry.columns
-    ]
-    return sorted(layouts, key=lambda layout: _least_cost(layout, scoring))
+def _climb(scoring: Scoring, threshold: float, cost: Callable[[Layout], float]) -> list[Layout]:
+    """The layouts met on a way downhill from a first guess, the cheapest first."""
+    geometry = scoring.geometry
+    most = min(MAX_CHOSEN_BITS // geometry.rows, geometry.columns)
+    lengths = (16, 11, 8, 7, 6, 4, 3, 2, 1)
+    axes = (
+        sorted({round(most / 1.15**step) for step in range(20)} - {0}),
+        [1, 2, 3, 4, 5, 6, 8],
+        sorted({-(-2 * scoring.reach // length) + 1 for length in lengths}),
+    )
+    costs: dict[tuple[int, ...], float] = {}
+
+    def layout(place: tuple[int, ...]) -> Layout:
+        return Layout(*(axis[index] for axis, index in zip(axes, place, strict=True)))
+
+    def visit(places: Iterable[tuple[int, ...]]) -> None:
+        for place in places:
+            inside = all(0 <= index < len(axis) for axis, index in zip(axes, place, strict=True))
+            if place not in costs and inside:
+                own = layout(place)
+                hopeful = _least_cost(own, scoring) < min(costs.values(), default=np.inf)
+                if hopeful and own.cells * own.members <= geometry.columns:
+                    costs[place] = cost(own)
+
+    if not most:
+        return []
+    # Mates and strangers are far enough apart with about this many bits.
+    cells = min(
+        bisect_left(axes[0], 45 / (1 - 2 * threshold) ** 2 / geometry.rows), len(axes[0]) - 1
+    )
+    members = min(4, geometry.columns // axes[0][cells]) - 1
+    visit((cells, members, groups) for groups in range(len(axes[2])))
+    steps = [(a, b, c) for a, b, c in product((0, -1, 1), repeat=3) if not (b and (a or c))]
+    best = None
+    while best != (best := min(costs, key=costs.__getitem__)):
+        visit(tuple(map(add, best, step)) for step in steps)
+    return [layout(place) for place in sorted(costs, key=costs.__getitem__)]
 
 
 def tune(gallery: Gallery, backend: Backend, goal: Goal, recall: float) -> dict[str, Any]:
@@ -139,20 +175,18 @@ def tune(gallery: Gallery, backend: Backend, goal: Goal, recall: float) -> dict[
     hits = hits[np.random.default_rng(0).permutation(len(hits))]
     strangers = sample.rolled(sample.columns // 2)[(rows[hits.probe] + 1) % len(sample)]
     planted = Templates.join([mates for mates, _ in rounds])[hits.gallery]
-    mates = _Mates(sample[rows[hits.probe]], planted, strangers, hits)
-    floors = np.array([0, *np.percentile(sample.valid_bits, LEVEL_PERCENTILES, method="lower")])
+    overlap = least_overlap(sample, sample[:OVERLAP_SAMPLE])[rows[hits.probe]]
+    mates = _Mates(sample[rows[hits.probe]], planted, strangers, hits, overlap)
+    starts = np.percentile(sample.valid_bits, LEVEL_PERCENTILES, method="lower")
+    floors = np.array([0, int(OUTLIER_SHARE * starts[0]), *starts])
     assert len(floors) == LEVELS
 
     # A small sample ranks the layouts, and the whole of it decides among the best few.
     limit = 0.7 * SCANNED_BIT * len(scoring.shifts) * scoring.geometry.bits
-    costs: dict[Layout, float] = {}
     few = mates.first(TRIAL_MATES)
-    for layout in _layouts(scoring):
-        if 1.25 * _least_cost(layout, scoring) < min([limit, *costs.values()]):
-            costs[layout] = _trial(layout, few, goal, recall, floors)["cost"]
-    finals = [
-        _trial(layout, mates, goal, recall, floors)
-        for layout in sorted(costs, key=costs.__getitem__)[:3]
-    ]
+    layouts = _climb(
+        scoring, goal.threshold, lambda own: _trial(own, few, goal, recall, floors)["cost"]
+    )
+    finals = [_trial(layout, mates, goal, recall, floors) for layout in layouts[:3]]
     best = min(finals, key=lambda trial: trial["cost"], default={"cost": limit})
     return best | {"floors": floors.tolist()} if best.pop("cost") < limit else {}

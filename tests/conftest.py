@@ -1,0 +1,96 @@
+import os
+import shutil
+import tempfile
+import zlib
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parents[1]
+
+# Numba's cache notices a change to a kernel's own file, but not to the files that it calls into.
+_kernels = b"".join(map(Path.read_bytes, sorted(ROOT.glob("gpuiris/backends/**/*.py"))))
+_cache = Path(tempfile.gettempdir(), f"gpuiris-numba-{os.getuid()}-{zlib.crc32(_kernels):x}")
+os.environ["NUMBA_CACHE_DIR"] = str(_cache)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def need(present, what):
+    """Skip a test that lacks a tool, except in CI."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def emulated(architecture, **options):
+    from emulator import EmulatedCupy
+
+    from gpuiris.backends.cuda import CudaBackend
+    from gpuiris.backends.cuda.launch import Device
+
+    need(shutil.which("g++"), "g++ to build the CUDA emulator")
+    return CudaBackend(Device(EmulatedCupy(architecture, **options)))
+
+
+def real_gpu(tensor=None):
+    from gpuiris.backends import attempt
+    from gpuiris.backends.cuda import CudaBackend
+    from gpuiris.backends.cuda.launch import Device
+
+    backend = attempt("cuda")
+    if isinstance(backend, str):
+        (pytest.fail if os.environ.get("GPUIRIS_NEED_GPU") else pytest.skip)(f"no GPU: {backend}")
+    return backend if tensor is None else CudaBackend(Device(backend.device.cupy, tensor))
+
+
+def _make(name):
+    from gpuiris.backends import choose
+
+    return {
+        "emulated-tensor": lambda: emulated(90, backwards=True),
+        "emulated-popc": lambda: emulated(75),
+        "gpu": real_gpu,
+        "gpu-popc": lambda: real_gpu(tensor=False),
+    }.get(name, lambda: choose(name)[0])()
+
+
+CUDA = ["emulated-tensor", "emulated-popc"]
+CUDA += [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-popc")]
+
+
+@pytest.fixture(scope="session", params=["numpy", "cpu", *CUDA])
+def backend(request):
+    return _make(request.param)
+
+
+@pytest.fixture(params=CUDA)
+def cuda(request):
+    made = _make(request.param)
+    return type(made)(made.device)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def small_segments(monkeypatch):
+    """Galleries created from now on have 256 records a segment, and batches have 64."""
+    monkeypatch.setattr("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", 256)
+    monkeypatch.setattr("gpuiris.jobs.tiles.BATCH_PROBES", 64)
+
+
+@pytest.fixture(scope="session", params=["lg", "qsw", "open-iris"])
+def iitd(request):
+    folder = Path(os.environ.get("GPUIRIS_DATA", ROOT.parent / "shared" / "data"))
+    path = folder / f"iitd-{request.param}.npz"
+    if not path.exists():
+        pytest.skip("the IITD templates are not distributed; set GPUIRIS_DATA to their folder")
+    return path

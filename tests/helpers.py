@@ -1,0 +1,58 @@
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import gpuiris
+
+TABLES = ("pairs", "duplicates", "clusters", "conflicts", "status")
+COMMAND = [sys.executable, "-m", "gpuiris"]
+
+
+def people(count, **options):
+    """Synthetic templates, unpacked; small unless `rows` and `columns` say otherwise."""
+    arrays = gpuiris.synth(count=count, **{"rows": 16, "columns": 128, "rotation": 4, **options})
+    columns = int(arrays.pop("columns"))
+    for name in ("codes", "masks"):
+        arrays[name] = np.unpackbits(arrays[name], axis=-1, count=columns).astype(bool)
+    return arrays
+
+
+def part(arrays, rows):
+    return {name: array[rows] for name, array in arrays.items()}
+
+
+def cli(*arguments, ok=True, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert (done.returncode == 0) == ok, done.stderr
+    return done
+
+
+def rows_of(path):
+    with Path(path).open(encoding="utf-8", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+def tables(folder):
+    return {name: Path(folder, f"{name}.csv").read_bytes() for name in TABLES}
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files}
+
+
+def pair_set(table):
+    return {tuple(row.values()) for row in table}
+
+
+def as_dict(hits):
+    rows = list(zip(*(column.tolist() for column in hits.columns()), strict=True))
+    found = {row[:2]: row[2:] for row in rows}
+    assert len(found) == len(rows), "a pair is listed twice"
+    return found

@@ -1,0 +1,211 @@
+"""Every backend against the oracle, and against the reference at sizes that cross tile edges."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import oracle
+import pytest
+from helpers import as_dict
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuiris.backends.protocol import LEVELS, FilterShape, Grid, Patterns
+from gpuiris.backends.reference import NumpyBackend
+from gpuiris.methods.bloom import Bloom
+from gpuiris.scores import NO_BAR, Scoring
+from gpuiris.templates import Geometry, Templates
+
+REFERENCE = NumpyBackend()
+seeds = st.integers(0, 1 << 30)
+
+
+def bits(seed, count, rows, columns):
+    """Codes and masks with ties: relatives, copies, periodic codes, and empty and full masks."""
+    random, shape = np.random.default_rng(seed), (count, rows, columns)
+    flips = random.choice([0.05, 0.2, 0.5], (count, 1, 1))
+    codes = (random.random(shape) < flips).cumsum(axis=-1) % 2 == 1
+    masks = random.random(shape) < random.choice([0, 0.05, 0.6, 0.9, 1, 1], (count, 1, 1))
+    for row in range(1, count):
+        kind = random.integers(6)
+        if kind == 0:
+            codes[row] = np.arange(columns) // 2 % 2 == random.integers(2)
+        elif kind < 3:
+            noise = random.random((rows, columns)) < 0.25 * (kind - 1)
+            codes[row] = np.roll(codes[random.integers(row)], random.integers(-5, 6), -1) ^ noise
+    return codes, masks
+
+
+def scan(backend, probes, gallery, rows, scoring, bars, group):
+    """A CUDA backend is made to use the bound that it would choose only for a large search."""
+    extra = [group] if backend.name == "cuda" else []
+    return as_dict(backend.scan(probes, gallery, rows, scoring, bars, *extra))
+
+
+@settings(max_examples=50)
+@given(
+    seeds,
+    st.sampled_from([(0, 3), (3, 0), (1, 1), (2, 9), (7, 12), (9, 104)]),
+    st.integers(1, 5),
+    st.integers(1, 70),
+    st.integers(0, 9),
+    st.booleans(),
+    st.sampled_from([0, 0.2, 0.25, 0.37, 0.5, 0.6, 1]),
+    st.integers(0, 4),
+)
+def test_scores_are_the_oracles(
+    backend, seed, sizes, rows, columns, shift, normalised, threshold, group
+):
+    codes, masks = bits(seed, sum(sizes), rows, columns)
+    own, theirs = (codes[: sizes[0]], masks[: sizes[0]]), (codes[sizes[0] :], masks[sizes[0] :])
+    probes, gallery = Templates.pack(*own), Templates.pack(*theirs)
+    scoring = Scoring(Geometry(rows, columns), shift, normalised)
+    expected = oracle.all_pairs(own, theirs, shift, normalised)
+    listed, no_bars = np.indices(sizes).reshape(2, -1), np.full(len(probes), NO_BAR)
+    assert as_dict(backend.score_pairs(probes, gallery, listed, scoring, no_bars)) == expected
+    matches = {
+        pair: (d, n, s)
+        for pair, (d, n, s) in expected.items()
+        if oracle.is_match(d, n, rows * columns, normalised, threshold)
+    }
+    bars = np.full(len(probes), scoring.bar(threshold))
+    assert scan(backend, probes, gallery, slice(0, sizes[1]), scoring, bars, group) == matches
+
+
+@pytest.mark.parametrize("normalised", [True, False])
+@pytest.mark.parametrize(
+    ("probes", "count", "rows", "columns", "shift"),
+    [
+        (8, 511, 3, 67, 2),
+        (43, 512, 2, 128, 1),
+        (17, 1025, 5, 24, 16),
+        (129, 127, 1, 300, 0),
+        (9, 129, 20, 512, 5),
+        (9, 103, 64, 256, 2),
+        (8, 101, 1, 9000, 3),
+        (700, 140, 1, 40, 1),
+    ],
+)
+def test_tile_edges_and_a_bar_for_each_probe(
+    backend, probes, count, rows, columns, shift, normalised
+):
+    everything = Templates.pack(*bits(count, probes + count + 1, rows, columns))
+    own, gallery = everything[-probes:], everything[: count + 1]
+    scoring, span = Scoring(Geometry(rows, columns), shift, normalised), slice(1, count + 1)
+    # Each probe's bar is the merit of one of its own pairs, so a bound with no slack would lose it.
+    every = REFERENCE.scan(own, gallery, span, scoring, np.full(probes, NO_BAR)).ranked(scoring)
+    bars, edge = np.full(probes, NO_BAR), every[every.ranks() == 1 + every.probe * 7 % 90]
+    bars[edge.probe] = edge.merit(scoring)
+    expected = as_dict(every[every.merit(scoring) >= bars[every.probe]])
+    assert expected
+    for group in (0, 3) if backend.name == "cuda" else (0,):
+        assert scan(backend, own, gallery, span, scoring, bars, group) == expected
+
+
+def test_the_largest_template_does_not_overflow(backend):
+    codes = np.random.default_rng(0).random((3, 1024, 1024)) < 0.5
+    codes[1], codes[2] = codes[0], ~codes[0]
+    gallery, scoring = Templates.pack(codes, np.ones_like(codes)), Scoring(Geometry(1024, 1024), 0)
+    pairs = np.array([[0, 0], [1, 2]])
+    for threshold, expected in ((0, 1), (0.999999, 1), (1, 2)):
+        bars = np.full(3, scoring.bar(threshold))
+        hits = backend.score_pairs(gallery, gallery, pairs, scoring, bars).by_pair()
+        assert hits.differing.tolist() == [0, 1 << 20][:expected]
+
+
+@settings(max_examples=12)
+@given(
+    seeds, st.sampled_from([0, 1, 130]), st.sampled_from([0, 1, 300, 513, 1100]), st.integers(1, 3)
+)
+def test_screen(backend, seed, count, rows, vectors):
+    random, size = np.random.default_rng(seed), 64 * vectors
+
+    def noise(*shape):
+        return random.integers(0, 256, (*shape, size), np.uint8)
+
+    grid = Grid(noise(rows + 2), noise(rows + 2), random.integers(0, LEVELS, rows + 2, np.uint8))
+    patterns = Patterns(noise(count), noise(count), noise(count, 3), noise(count, 3))
+    patterns.chosen[1::9], patterns.masks[2::9], patterns.centres[3::9], grid.masks[::7] = (
+        0,
+        0,
+        255,
+        0,
+    )
+    taken = np.unpackbits(patterns.chosen, axis=1).sum(axis=1, dtype=int)[:, None]
+    cuts = (taken / 2 - random.uniform(0.5, 2, (count, LEVELS)) * np.sqrt(taken)).astype(np.int32)
+    cuts[4::9, 2], cuts[5::40, 1] = -1, 5000
+    bars = random.choice([-np.inf, 0, 1.5], (count, LEVELS)).astype(np.float32)
+
+    expected = {}
+    for pattern in range(count):
+        differing = np.bitwise_count(
+            (patterns.centres[pattern] ^ grid.codes) & patterns.chosen[pattern]
+        )
+        for row in np.flatnonzero(
+            differing.sum(axis=1) <= cuts[pattern, grid.levels].astype(float)
+        ):
+            valid = patterns.masks[pattern] & grid.masks[row]
+            d = np.bitwise_count(valid & (patterns.codes[pattern] ^ grid.codes[row])).sum(1, int)
+            n = np.bitwise_count(valid).sum(1, int)
+            ratios = [
+                np.float32(m * abs(m)) / np.float32(k)
+                for m, k in zip(n - 2 * d, n, strict=True)
+                if k
+            ]
+            if row < rows and max(ratios, default=-np.inf) >= bars[pattern, grid.levels[row]]:
+                expected[pattern, row] = max(ratios, default=-np.inf)
+    pairs, strengths = backend.screen(patterns, grid, rows, cuts, bars)
+    assert len(strengths) == len(expected)
+    assert dict(zip(map(tuple, pairs.T.tolist()), strengths, strict=True)) == expected
+
+
+@settings(max_examples=25)
+@given(
+    seeds,
+    st.integers(1, 9),
+    st.integers(1, 20),
+    st.integers(9, 70),
+    st.sampled_from([2, 4, 16]),
+    st.integers(1, 150),
+)
+def test_forest(backend, seed, height, width, columns, leaves, count):
+    codes, masks = bits(seed, count + 5, 10, columns)
+    method, shifts = Bloom(height, width, 2, leaves, 1.0), np.array([0, -3, 3])
+    shape = method.shape(Geometry(10, columns))
+    assert shape == FilterShape(Geometry(10, columns), height, width, (0, 10 - height))
+
+    def filters(row, shift=0):
+        turned = (np.roll(array[row], shift, axis=-1) for array in (codes, masks))
+        return oracle.bloom_filters(*turned, height, width, shape.bands)
+
+    forest = method.build(Templates.pack(codes[5:], masks[5:]), backend)
+    probes = backend.bloom_filters(Templates.pack(codes[:5], masks[:5]), shape, shifts)
+    for column, values in enumerate(filters(4, 3)):
+        words = probes[4, 2, :, column]
+        found = np.unpackbits(words[:-1].copy().view(np.uint8), bitorder="little")
+        assert (set(np.flatnonzero(found)), words[-1]) == (values, len(values))
+
+    stored = [filters(row) for row in range(5, count + 5)]
+    stored += [[set()] * len(stored[0])] * (-count % leaves)
+    trees = [stored[first : first + leaves] for first in range(0, count, leaves)]
+    wanted = 1 + seed % len(trees)
+    selected = backend.select_roots(probes, forest["roots"], len(trees), wanted)
+    reached = backend.descend(probes, forest["nodes"], selected)
+    roots = list(map(oracle.union, trees))
+    for probe in range(5):
+        own = [filters(probe, shift) for shift in shifts]
+        scores = [[oracle.similarity(turned, root) for turned in own] for root in roots]
+        best = sorted(sorted(range(len(trees)), key=lambda tree: -max(scores[tree]))[:wanted])
+        places = [scores[tree].index(max(scores[tree])) for tree in best]
+        assert selected[:, probe].tolist() == [best, places]
+        descents = zip(best, places, strict=True)
+        assert reached[probe].tolist() == [oracle.descend(own[p], trees[t]) for t, p in descents]
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="chooses among x86 instruction sets")
+def test_the_cpu_kernels_without_avx512():
+    portable = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "", "NUMBA_NUM_THREADS": "3"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "cpu and not avx512"]
+    done = subprocess.run(command, env=os.environ | portable, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

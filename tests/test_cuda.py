@@ -1,0 +1,162 @@
+"""The CUDA sources through NVIDIA's compiler, and the backend's own logic."""
+
+import re
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+from conftest import emulated, need, real_gpu
+from emulator import kernel_names, nvidia
+from helpers import as_dict, people
+
+import gpuiris
+from gpuiris import backends
+from gpuiris.backends.cuda import FULL, launch, selfcheck
+from gpuiris.backends.reference import NumpyBackend
+from gpuiris.errors import BackendError, FaultyKernelError
+from gpuiris.scores import NO_BAR, Scoring
+from gpuiris.templates import Templates
+
+FILES = sorted(path.stem for path in launch.kernel_folder().glob("*.cu"))
+# For each step of 256 bits, a warp has 16 tiles of two or three products, or a thread has 64
+# pairs of one or two counts for each word.
+PRODUCTS = {"filter_full": (48, 128), "filter_bound": (32, 64), "filter_screen": (32, 64)}
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
+@pytest.mark.parametrize("file", FILES)
+def test_machine_code(file, architecture):
+    need(nvidia.available(), "the nvidia-cuda-nvrtc and nvidia-cuda-nvdisasm packages")
+    source, tensor = launch.kernel_source(file), launch.has_bit_tensor_cores(architecture)
+    text = nvidia.disassemble(source, launch.compile_options(tensor), architecture)
+    sections = {part.split(",")[0]: part for part in re.split(r"\.section\s+\.text\.", text)[1:]}
+    assert set(sections) == set(kernel_names(source))
+    for name, code in sections.items():
+        full = re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][A-Z0-9_.]+)", code)
+        used = Counter(instruction.split(".")[0] for instruction in full)
+        assert used["LDL"] == used["STL"] == 0, f"{name} spills"
+        if name in PRODUCTS:
+            products, counts = PRODUCTS[name]
+            assert full.count("BMMA.168256.AND.POPC") == used["BMMA"] == products * tensor
+            assert used["POPC"] == counts * (not tensor)
+            assert (used["LDSM"], bool(used["LDGSTS"])) == (12 * tensor, architecture >= 80)
+        elif name != "turn":
+            assert used["POPC"] or name == "bloom_transform"
+
+
+def test_the_self_check_runs_every_kernel():
+    backend = emulated(80)
+    assert selfcheck.first_fault(backend) is None
+    every = {name for file in FILES for name in kernel_names(launch.kernel_source(file))}
+    assert set(backend.device.cupy.launched) == every
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("    __syncthreads();\n", ""),
+        ("wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"),
+        ("lane / 16 * 4", "lane / 8 % 2 * 4"),
+        ("d <= cuts", "d < cuts"),
+        ("similarity[0][1] > similarity[0][0]", "similarity[0][1] < similarity[0][0]"),
+    ],
+)
+def test_a_broken_kernel_stops_the_run(right, wrong, monkeypatch):
+    assert any(right in launch.kernel_source(file) for file in FILES)
+    broken = emulated(90, edit=lambda code: code.replace(right, wrong))
+    monkeypatch.setitem(sys.modules, "cupy", broken.device.cupy)
+    monkeypatch.setattr(backends, "attempt", backends.attempt.__wrapped__)
+    with pytest.raises(FaultyKernelError, match="gives wrong results"):
+        backends.choose("auto")
+
+
+def test_without_a_gpu_auto_says_why_and_cuda_does_not_fall_back(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(backends, "attempt", backends.attempt.__wrapped__)
+    backend, note = backends.choose("auto")
+    assert backend.name == "cpu" and "not cuda: CuPy is not installed" in note
+    with pytest.raises(BackendError, match="CuPy is not installed"):
+        backends.choose("cuda")
+
+
+def _templates(count, **options):
+    arrays = people(count, **options)
+    return Templates.pack(arrays["codes"], arrays["masks"])
+
+
+def test_lists_that_overflow_are_redone_and_large_jobs_are_split(cuda):
+    cuda.first_capacity, cuda.list_pairs, cuda.pass_pairs = 5, 700, 1500
+    gallery = _templates(90, rows=2)
+    scoring, bars = Scoring(gallery.geometry, 1), np.full(40, NO_BAR)
+    arguments = (gallery[:40], gallery, slice(0, 90), scoring, bars)
+    found = as_dict(cuda.scan(*arguments))
+    assert len(found) == 3600 and found == as_dict(NumpyBackend().scan(*arguments))
+    cuda.pass_bytes, cuda.pass_pairs = 20_000, 3000
+    assert selfcheck.first_fault(cuda) is None
+
+
+def test_the_bound_is_used_only_where_it_prunes(cuda):
+    gallery = _templates(130, rows=20, columns=256)
+    gallery.masks[:] = 255
+    scoring, cuda.sampled_from = Scoring(gallery.geometry, 4), 0
+    strict, loose = (
+        cuda._best_group(gallery[:4].rolled(99), gallery, slice(0, 130), scoring, np.full(4, bar))
+        for bar in (scoring.bar(0.2), scoring.bar(0.52))
+    )
+    assert strict > 1 and loose == FULL
+
+
+def test_segments_that_fit_stay_resident_and_the_rest_stream():
+    backend, segments = emulated(75), [_templates(50, seed=seed) for seed in range(8)]
+    probes, cupy, size = segments[0][:1], backend.device.cupy, 2 * segments[0].codes.nbytes
+    backend.device.room = room = 3 * size + 1000
+    scoring, uploads = Scoring(probes.geometry, 0), []
+    for _ in range(2):
+        before = cupy.uploaded_bytes
+        for segment in segments:
+            arguments = (probes, segment, slice(0, 50), scoring, np.array([scoring.bar(0.47)]))
+            assert as_dict(backend.scan(*arguments)) == as_dict(NumpyBackend().scan(*arguments))
+        uploads.append((cupy.uploaded_bytes - before) // size)
+    assert uploads == [8, 5]
+    del segments, segment, probes, arguments
+    assert backend.device.room == room
+
+
+@pytest.mark.parametrize("method", ["exhaustive", "cascade", "bloom"])
+def test_whole_searches_agree_on_all_backends(method, cuda, here, monkeypatch):
+    arrays = people(400, captures=2, rows=20, columns=256)
+    gpuiris.enroll("gallery", arrays)
+    probes = {
+        name: array[:10]
+        for name, array in people(400, captures=2, rows=20, columns=256, visit=1).items()
+    }
+    settings = {"method": method, "threshold": 0.3, "max_shift": 4}
+
+    def results(backend):
+        found = [
+            gpuiris.identify("gallery", probes, top=top, backend=backend, **settings)
+            for top in (None, 3)
+        ]
+        return [(list(r.hits), r.summary["workload"]) for r in found]
+
+    expected = results("cpu")
+    assert len(expected[0][0]) > 10 and len(expected[1][0]) == 30
+    assert ("screened_pairs" in expected[1][1]) == (method == "cascade")
+    assert results("numpy") == expected
+    monkeypatch.setattr(backends, "attempt", lambda name: cuda)
+    assert results("cuda") == expected
+
+
+@pytest.mark.gpu
+def test_a_gallery_past_four_gigabytes():
+    backend, base = real_gpu(), _templates(1000, rows=20, columns=512)
+    if backend.device.room < 10 << 30:
+        pytest.skip("needs 10 GiB of device memory")
+    gallery = base[np.arange(3_500_000) % 999]
+    gallery.codes[-1], gallery.masks[-1] = base.codes[999], base.masks[999]
+    scoring = Scoring(base.geometry)
+    hits = backend.scan(
+        base[999:], gallery, slice(0, len(gallery)), scoring, np.array([scoring.bar(0.2)])
+    )
+    assert len(gallery) - 1 in hits.gallery
