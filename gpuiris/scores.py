@@ -15,7 +15,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from gpuiris.templates import Array, Geometry, Rows
+from gpuiris.templates import Array, Geometry, Rows, places_in_runs
 
 MERIT_BITS = 40
 NO_BAR = -(1 << 61)
@@ -153,5 +153,4 @@ class Hits:
 
     def ranks(self) -> Array:
         """Each row's place among its probe's rows, from 1. Rows must be in order of probe."""
-        ranks: Array = np.arange(1, len(self) + 1) - np.searchsorted(self.probe, self.probe)
-        return ranks
+        return places_in_runs(self.probe) + 1

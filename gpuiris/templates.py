@@ -32,6 +32,13 @@ def spans(count: int, size: int, start: int = 0) -> list[slice]:
     return [slice(first, min(first + size, count)) for first in range(start, count, size)]
 
 
+def places_in_runs(values: Array) -> Array:
+    """For each value, how many equal ones come directly before it."""
+    places = np.arange(len(values))
+    places[1:] -= np.maximum.accumulate(np.where(values[1:] != values[:-1], places[1:], 0))
+    return places
+
+
 @dataclass(frozen=True)
 class Geometry:
     """The shape of a code. Turning the eye rolls each row along the columns."""

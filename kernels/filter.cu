@@ -39,9 +39,14 @@ __device__ __forceinline__ void multiply(const u32* a, const u32* b, Counts& dif
   const int lane = lane_number();
   u32 theirs[WARP_N][4];  // code low, code high, mask low, mask high
 #pragma unroll
-  for (int n = 0; n < WARP_N; n++) {
-    load_matrices(theirs[n], b + (8 * n + lane % 8) * LINE + lane / 8 % (MASKED ? 4 : 2) * 4);
-    if (!MASKED) theirs[n][2] = theirs[n][3] = ~0u;
+  for (int n = 0; n < WARP_N; n += MASKED ? 1 : 2) {
+    // Without masks, one load has room for the codes of two tiles.
+    const int half = lane / 16 * (MASKED ? STEP : 8 * LINE);
+    load_matrices(theirs[n], b + (8 * n + lane % 8) * LINE + lane / 8 % 2 * 4 + half);
+    if (!MASKED) {
+      theirs[n + 1][0] = theirs[n][2], theirs[n + 1][1] = theirs[n][3];
+      theirs[n][2] = theirs[n][3] = theirs[n + 1][2] = theirs[n + 1][3] = ~0u;
+    }
   }
 #pragma unroll
   for (int m = 0; m < WARP_M; m++) {
@@ -167,8 +172,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
 // Stage one of the cascade's screen.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    filter_screen(const u32* centres, const u32* chosen, int patterns, const u32* codes, int rows, int words,
+    filter_screen(const u32* own_codes, const u32* chosen, int patterns, const u32* codes, int rows, int words,
                   u32* marks, const int* cuts, const u8* levels) {
-  filter<false, false>({centres, chosen, patterns}, {codes, nullptr, rows}, words, 1, marks,
+  filter<false, false>({own_codes, chosen, patterns}, {codes, nullptr, rows}, words, 1, marks,
                        [=](int pattern, int row, int d, int) { return d <= cuts[(i64)pattern * LEVELS + levels[row]]; });
 }

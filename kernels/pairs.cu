@@ -85,32 +85,24 @@ extern "C" __global__ void score_pairs(const u32* turned_codes, const u32* turne
   hit[0] = probe, hit[1] = row, hit[2] = best_differing, hit[3] = best_valid, hit[4] = shifts[best_place];
 }
 
-// One thread takes one pair of a pattern and a grid row, and lists it if it is strong enough:
-// kept [count][3] = pattern, row, the strength's float bits. `kept` has room for every pair.
-extern "C" __global__ void strengths(const Words4* own_codes, const Words4* own_masks, const Words4* codes,
-                                     const Words4* masks, int words, int shift_count, const float* bars,
-                                     const u8* levels, const int* pairs, int pair_count, int* kept, int* count) {
-  const i64 pair = thread_number();
-  if (pair >= pair_count) return;
-  const int pattern = pairs[2 * pair], row = pairs[2 * pair + 1], size = words / 4;
-  float best = __int_as_float(0xFF800000);  // -infinity
-  for (int place = 0; place < shift_count; place++) {
-    const i64 own = ((i64)pattern * shift_count + place) * size, theirs = (i64)row * size;
-    int differing = 0, valid = 0;
-    for (int at = 0; at < size; at++) {
-      const Words4 a = own_codes[own + at], a_mask = own_masks[own + at];
-      const Words4 b = codes[theirs + at], b_mask = masks[theirs + at];
+// Four lanes take one pair of a pattern and a grid row, 64 bytes a step, and list it if it passes:
+// kept [count][3] = pattern, row, differing. `kept` has room for every pair.
+extern "C" __global__ void second_stage(const Words4* own_codes, const Words4* compared, const Words4* codes,
+                                        int words, const int* cuts, const u8* levels, const int* pairs,
+                                        int pair_count, int* kept, int* count) {
+  // Lanes past the end repeat the last pair, as the whole warp must take part in the shuffles.
+  const i64 pair = least(thread_number() / 4, (i64)pair_count - 1), size = words / 4;
+  const int pattern = pairs[2 * pair], row = pairs[2 * pair + 1];
+  int differing = 0;
+  for (int at = threadIdx.x % 4; at < size; at += 4) {
+    const Words4 own = own_codes[pattern * size + at], bits = compared[pattern * size + at];
+    const Words4 theirs = codes[row * size + at];
 #pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const u32 shared = a_mask.word[i] & b_mask.word[i];
-        valid += __popc(shared), differing += __popc(shared & (a.word[i] ^ b.word[i]));
-      }
-    }
-    // m is exact as a float, so this product rounds just as the exact m|m| would.
-    const float m = valid - 2 * differing;
-    if (valid) best = fmaxf(best, __fdiv_rn(m * fabsf(m), valid));
+    for (int i = 0; i < 4; i++) differing += __popc(bits.word[i] & (own.word[i] ^ theirs.word[i]));
   }
-  if (best < bars[(i64)pattern * LEVELS + levels[row]]) return;
+  differing += __shfl_xor_sync(WHOLE_WARP, differing, 1);
+  differing += __shfl_xor_sync(WHOLE_WARP, differing, 2);
+  if (thread_number() != 4 * pair || differing > cuts[(i64)pattern * LEVELS + levels[row]]) return;
   int* out = kept + 3 * (i64)atomicAdd(count, 1);
-  out[0] = pattern, out[1] = row, out[2] = __float_as_int(best);
+  out[0] = pattern, out[1] = row, out[2] = differing;
 }

@@ -1,6 +1,7 @@
 import csv
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -56,3 +57,26 @@ def as_dict(hits):
     found = {row[:2]: row[2:] for row in rows}
     assert len(found) == len(rows), "a pair is listed twice"
     return found
+
+
+def hurried(*arguments, **options):
+    """Start a command that saves its checkpoint after every batch."""
+    script = "from gpuiris.jobs import checkpoint as c; c.SAVE_SECONDS = 0; "
+    script += "from gpuiris.cli import main; main()"
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options
+    )
+
+
+def wait_for(condition, *processes, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        for process in processes:
+            assert process.poll() is None, process.stderr and process.stderr.read()
+        time.sleep(0.005)
+
+
+def parts_saved(folder):
+    return len(list(Path(folder).glob("part-*.h5")))

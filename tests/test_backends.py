@@ -11,7 +11,7 @@ from helpers import as_dict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuiris.backends.protocol import LEVELS, FilterShape, Grid, Patterns
+from gpuiris.backends.protocol import LEVELS, FilterShape, Patterns
 from gpuiris.backends.reference import NumpyBackend
 from gpuiris.methods.bloom import Bloom
 from gpuiris.scores import NO_BAR, Scoring
@@ -124,40 +124,22 @@ def test_screen(backend, seed, count, rows, vectors):
     def noise(*shape):
         return random.integers(0, 256, (*shape, size), np.uint8)
 
-    grid = Grid(noise(rows + 2), noise(rows + 2), random.integers(0, LEVELS, rows + 2, np.uint8))
-    patterns = Patterns(noise(count), noise(count), noise(count, 3), noise(count, 3))
-    patterns.chosen[1::9], patterns.masks[2::9], patterns.centres[3::9], grid.masks[::7] = (
-        0,
-        0,
-        255,
-        0,
-    )
-    taken = np.unpackbits(patterns.chosen, axis=1).sum(axis=1, dtype=int)[:, None]
-    cuts = (taken / 2 - random.uniform(0.5, 2, (count, LEVELS)) * np.sqrt(taken)).astype(np.int32)
-    cuts[4::9, 2], cuts[5::40, 1] = -1, 5000
-    bars = random.choice([-np.inf, 0, 1.5], (count, LEVELS)).astype(np.float32)
+    grid, levels = noise(rows + 2), random.integers(0, LEVELS, rows, np.uint8)
+    patterns = Patterns(noise(count), noise(count), noise(count))
+    patterns.first[1::9], patterns.second[2::9], patterns.codes[3::9] = 0, 0, 255
+    stages = np.array([patterns.first, patterns.second])
+    taken = np.bitwise_count(stages).sum(axis=2, dtype=int)[..., None]
+    cuts = taken / 2 - random.uniform(-0.2, 1, (2, count, LEVELS)) * np.sqrt(taken)
+    cuts = cuts.astype(np.int32)
+    cuts[0, 4::9, 2], cuts[:, 5::40, 1] = -1, 5000
 
-    expected = {}
+    expected = []
     for pattern in range(count):
-        differing = np.bitwise_count(
-            (patterns.centres[pattern] ^ grid.codes) & patterns.chosen[pattern]
-        )
-        for row in np.flatnonzero(
-            differing.sum(axis=1) <= cuts[pattern, grid.levels].astype(float)
-        ):
-            valid = patterns.masks[pattern] & grid.masks[row]
-            d = np.bitwise_count(valid & (patterns.codes[pattern] ^ grid.codes[row])).sum(1, int)
-            n = np.bitwise_count(valid).sum(1, int)
-            ratios = [
-                np.float32(m * abs(m)) / np.float32(k)
-                for m, k in zip(n - 2 * d, n, strict=True)
-                if k
-            ]
-            if row < rows and max(ratios, default=-np.inf) >= bars[pattern, grid.levels[row]]:
-                expected[pattern, row] = max(ratios, default=-np.inf)
-    pairs, strengths = backend.screen(patterns, grid, rows, cuts, bars)
-    assert len(strengths) == len(expected)
-    assert dict(zip(map(tuple, pairs.T.tolist()), strengths, strict=True)) == expected
+        differing = (patterns.codes[pattern] ^ grid[:rows]) & stages[:, pattern, None]
+        counts = np.bitwise_count(differing).sum(axis=2, dtype=int)
+        passed = np.flatnonzero((counts <= cuts[:, pattern, levels]).all(axis=0))
+        expected += [[pattern, row, counts[1, row]] for row in passed]
+    assert sorted(backend.screen(patterns, grid, levels, cuts).T.tolist()) == expected
 
 
 @settings(max_examples=25)

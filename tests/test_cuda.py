@@ -19,9 +19,13 @@ from gpuiris.scores import NO_BAR, Scoring
 from gpuiris.templates import Templates
 
 FILES = sorted(path.stem for path in launch.kernel_folder().glob("*.cu"))
-# For each step of 256 bits, a warp has 16 tiles of two or three products, or a thread has 64
-# pairs of one or two counts for each word.
-PRODUCTS = {"filter_full": (48, 128), "filter_bound": (32, 64), "filter_screen": (32, 64)}
+# For each step of 256 bits, a warp has 16 tiles of two or three products and their loads, or a
+# thread has 64 pairs of one or two counts for each word.
+PRODUCTS = {
+    "filter_full": (48, 12, 128),
+    "filter_bound": (32, 12, 64),
+    "filter_screen": (32, 10, 64),
+}
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 90, 120])
@@ -37,10 +41,10 @@ def test_machine_code(file, architecture):
         used = Counter(instruction.split(".")[0] for instruction in full)
         assert used["LDL"] == used["STL"] == 0, f"{name} spills"
         if name in PRODUCTS:
-            products, counts = PRODUCTS[name]
+            products, loads, counts = PRODUCTS[name]
             assert full.count("BMMA.168256.AND.POPC") == used["BMMA"] == products * tensor
             assert used["POPC"] == counts * (not tensor)
-            assert (used["LDSM"], bool(used["LDGSTS"])) == (12 * tensor, architecture >= 80)
+            assert (used["LDSM"], bool(used["LDGSTS"])) == (loads * tensor, architecture >= 80)
         elif name != "turn":
             assert used["POPC"] or name == "bloom_transform"
 
@@ -125,11 +129,11 @@ def test_segments_that_fit_stay_resident_and_the_rest_stream():
 
 @pytest.mark.parametrize("method", ["exhaustive", "cascade", "bloom"])
 def test_whole_searches_agree_on_all_backends(method, cuda, here, monkeypatch):
-    arrays = people(400, captures=2, rows=20, columns=256)
+    arrays = people(900, captures=2, rows=20, columns=256)
     gpuiris.enroll("gallery", arrays)
     probes = {
         name: array[:10]
-        for name, array in people(400, captures=2, rows=20, columns=256, visit=1).items()
+        for name, array in people(900, captures=2, rows=20, columns=256, visit=1).items()
     }
     settings = {"method": method, "threshold": 0.3, "max_shift": 4}
 

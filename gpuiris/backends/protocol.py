@@ -51,30 +51,13 @@ class FilterShape:
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
-    """A thinned gallery. `codes` and `masks` are uint8 (N, a multiple of `GRID_ALIGNMENT`).
-
-    `levels` is uint8 (N,), below `LEVELS`: the column of cut-offs that applies to each row.
-    """
-
-    codes: Array
-    masks: Array
-    levels: Array
-
-
-@dataclass(frozen=True, eq=False)
 class Patterns:
-    """Probes laid on a grid; each row covers a few neighbouring shifts of one probe.
+    """Probes laid on a grid, as uint8 (Q, a multiple of `GRID_ALIGNMENT`): their `codes`, and the
+    bits that each stage compares. `first` has at most `MAX_CHOSEN_BITS` in a row."""
 
-    Stage one counts where `centres` and a grid code differ among the `chosen` bits (at most
-    `MAX_CHOSEN_BITS`); both are uint8 (Q, bytes). Stage two compares `codes` and `masks`,
-    uint8 (Q, shifts, bytes), with the grid's.
-    """
-
-    centres: Array
-    chosen: Array
     codes: Array
-    masks: Array
+    first: Array
+    second: Array
 
 
 class Backend(Protocol):
@@ -94,14 +77,12 @@ class Backend(Protocol):
     ) -> Hits:
         """As `scan`, for `pairs`: (2, count) probe and gallery rows, best grouped by probe."""
 
-    def screen(
-        self, patterns: Patterns, grid: Grid, rows: int, cuts: Array, bars: Array
-    ) -> tuple[Array, Array]:
-        """The (2, count) patterns and rows, of the first `rows`, that pass; and their strengths.
+    def screen(self, patterns: Patterns, grid: Array, levels: Array, cuts: Array) -> Array:
+        """The int32 (3, count) pattern, grid row and second count of each pair that passes.
 
-        Stage one passes a count of at most `cuts[pattern, level]`, int32 from -1 up. Stage two
-        passes a *strength* of at least `bars[pattern, level]`, float32. The strength is the
-        largest float32(m|m|) / float32(n) over the pattern's shifts that overlap, else -inf.
+        A stage counts its bits that differ, and passes up to `cuts[stage, pattern, level]`, int32
+        from -1 up. `levels` is uint8 below `LEVELS`, one for each of the rows to screen, which are
+        the first of `grid`. The pairs come in any order.
         """
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:

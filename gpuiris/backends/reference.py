@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuiris.backends.protocol import SIMILARITY_SCALE, FilterShape, Grid, Patterns
+from gpuiris.backends.protocol import SIMILARITY_SCALE, FilterShape, Patterns
 from gpuiris.scores import Hits, Scoring
 from gpuiris.templates import Array, Templates, count_bits, spans
 
@@ -85,30 +85,24 @@ class NumpyBackend:
         chunks = spans(pairs.shape[1], scoring.geometry.chunk_rows)
         return Hits.join([score(pairs[:, some]) for some in chunks])
 
-    def screen(
-        self, patterns: Patterns, grid: Grid, rows: int, cuts: Array, bars: Array
-    ) -> tuple[Array, Array]:
-        size = max(1, CHUNK_BITS // (8 * grid.codes.shape[1]))
-        passed = [np.empty((2, 0), np.int64)]
-        for some in spans(len(cuts), min(size, 1024)):
-            own = _signs(patterns.centres[some], patterns.chosen[some])
-            for others in spans(rows, min(size, 8192)):
-                theirs = _signs(grid.codes[others], np.full_like(grid.codes[others], 0xFF))
-                differing = (np.abs(own).sum(axis=1, keepdims=True) - own @ theirs.T) / 2
-                pattern, row = np.nonzero(differing <= cuts[some][:, grid.levels[others]])
-                passed.append(np.array([pattern + some.start, row + others.start]))
-        pairs = np.concatenate(passed, axis=1)
-        strengths = np.empty(pairs.shape[1], np.float32)
-        for some in spans(len(strengths), size):
-            pattern, row = pairs[:, some]
-            valid = patterns.masks[pattern] & grid.masks[row, None]
-            differing = (patterns.codes[pattern] ^ grid.codes[row, None]) & valid
-            n, d = (np.bitwise_count(bits).sum(-1, dtype=np.int64) for bits in (valid, differing))
-            lead = ((n - 2 * d) * np.abs(n - 2 * d)).astype(np.float32)
-            ratios = lead / np.maximum(n, 1).astype(np.float32)
-            strengths[some] = np.where(n > 0, ratios, -np.inf).max(axis=1)
-        kept = strengths >= bars[pairs[0], grid.levels[pairs[1]]]
-        return pairs[:, kept], strengths[kept]
+    def screen(self, patterns: Patterns, grid: Array, levels: Array, cuts: Array) -> Array:
+        size = max(1, CHUNK_BITS // (8 * grid.shape[1]))
+        found = [np.empty((3, 0), np.int64)]
+        for some in spans(len(patterns.codes), min(size, 1024)):
+            stages = [
+                _signs(patterns.codes[some], a[some]) for a in (patterns.first, patterns.second)
+            ]
+            for rows in spans(len(levels), min(size, 8192)):
+                theirs = _signs(grid[rows], np.full_like(grid[rows], 0xFF)).T
+                counts = (
+                    np.array([np.abs(own).sum(1, keepdims=True) - own @ theirs for own in stages])
+                    / 2
+                )
+                pattern, row = np.nonzero((counts <= cuts[:, some][..., levels[rows]]).all(axis=0))
+                found.append(
+                    np.array([pattern + some.start, row + rows.start, counts[1, pattern, row]])
+                )
+        return np.concatenate(found, axis=1).astype(np.int32)
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         nodes = np.zeros((len(templates), len(shifts), *shape.node_shape), np.uint32)

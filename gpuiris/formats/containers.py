@@ -57,7 +57,10 @@ def open_npz(path: Path) -> Iterator[Mapping[str, Any]]:
         arrays: dict[str, Any] = {}
         for info in archive.infolist():
             # Opening a member checks its name, so a damaged one cannot pass for an unused array.
-            name, stream = info.filename.removesuffix(".npy"), stack.enter_context(archive.open(info))
+            name, stream = (
+                info.filename.removesuffix(".npy"),
+                stack.enter_context(archive.open(info)),
+            )
             arrays[name] = _Member(name, stream, info.file_size) if name in KEYS else None
         yield arrays
 

@@ -22,7 +22,7 @@ def _vacant(folder: Path) -> bool:
     return folder.is_dir() and all(p.name == LOCK or p.suffix == PARTIAL for p in folder.iterdir())
 
 
-def _sweep(folder: Path) -> None:
+def _sweep(folder: Path) -> Manifest:
     """Delete what the manifest does not name: replaced files and a failed writer's leavings."""
     manifest = Manifest.read(folder)
     named = {entry.file for entry in manifest.segments}
@@ -30,6 +30,7 @@ def _sweep(folder: Path) -> None:
         if path.name not in named:
             path.unlink()
     SideFiles(folder).sweep(manifest)
+    return manifest
 
 
 class Writer:
@@ -156,16 +157,15 @@ def writing(folder: Path, create: bool = False) -> Iterator[Writer]:
     make_folder(folder)
     try:
         with locked(folder):
-            # With a manifest from the start, segments without one are never taken for leavings.
-            if not (folder / MANIFEST).exists():
-                Manifest().write(folder)
-            _sweep(folder)
             try:
+                # With a manifest from the start, segments without one are never leavings.
+                if not (folder / MANIFEST).exists():
+                    Manifest().write(folder)
+                _sweep(folder)
                 yield Writer(folder)
             finally:
-                _sweep(folder)
-                if Manifest.read(folder).generation == 0:
-                    (folder / MANIFEST).unlink()
+                if not (folder / MANIFEST).exists() or _sweep(folder).generation == 0:
+                    (folder / MANIFEST).unlink(missing_ok=True)
                     (folder / LOCK).unlink()
     finally:
         if made:

@@ -180,7 +180,7 @@ def _finish(plan: Plan, checkpoint: Checkpoint, folder: Path | None, rule: Rule)
     gallery, since, size = (
         plan.gallery,
         checkpoint.record["since"],
-        batch_size(plan.gallery.geometry),
+        batch_size(plan.gallery),
     )
     summary = announce(plan, len(gallery) * (len(gallery) - 1) // 2)
     summary |= {"outgrown": plan.threshold.warn_if_outgrown(len(gallery)), "since": since, **rule}

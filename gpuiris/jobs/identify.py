@@ -98,7 +98,7 @@ def _gather(intake: Intake) -> tuple[Templates, Array, str]:
 
 
 def _batches(probes: Templates, plan: Plan, start: int = 0) -> list[Batch]:
-    size = batch_size(probes.geometry, plan.goal.top)
+    size = batch_size(plan.gallery, plan.goal.top)
     return [Batch(some.start, some.stop, probes[some]) for some in spans(len(probes), size, start)]
 
 

@@ -39,7 +39,7 @@ def _plant_and_search(plan: Plan) -> dict[str, Any]:
         live = np.flatnonzero(segment.valid_bits[:rows])
         if not len(live):
             continue
-        originals = np.random.default_rng(seed).choice(live, batch_size(gallery.geometry))
+        originals = np.random.default_rng(seed).choice(live, batch_size(gallery))
         mates, hits = plant(segment.templates(originals)[originals], plan.backend, goal, seed)
         if not len(hits):
             continue
@@ -74,7 +74,7 @@ def audited_rows(count: int, start: int, stop: int) -> Array:
 
 
 def true_matches(plan: Plan, runner: Runner, probes: Templates) -> Hits:
-    exact, size = replace(plan, method=Exhaustive()), batch_size(probes.geometry, plan.goal.top)
+    exact, size = replace(plan, method=Exhaustive()), batch_size(plan.gallery, plan.goal.top)
     batches = (Batch(some.start, some.stop, probes[some]) for some in spans(len(probes), size))
     with track("Auditing", len(probes) * plan.gallery.end, "pairs") as advance:
         hits = Hits.join([outcome.hits for _, outcome in runner.run(exact, batches, advance)])

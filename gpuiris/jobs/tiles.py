@@ -13,7 +13,7 @@ from gpuiris.gallery import Gallery, Segment
 from gpuiris.jobs.plan import Plan
 from gpuiris.methods.base import Goal, Method, Query, raised_bars
 from gpuiris.scores import NO_BAR, Hits
-from gpuiris.templates import Geometry, Templates
+from gpuiris.templates import Templates
 
 BATCH_PROBES = 2048
 BATCH_BYTES = 1 << 23
@@ -21,10 +21,10 @@ TILE_SEGMENTS = 16
 MAX_BATCH_HITS = 30_000_000
 
 
-def batch_size(geometry: Geometry, top: int | None = None) -> int:
+def batch_size(gallery: Gallery, top: int | None = None) -> int:
     """A power of two, so that batches of a gallery's own records never cross a segment."""
-    fitting = min(BATCH_BYTES // (2 * geometry.code_bytes), (1 << 20) // (top or 1))
-    return min(BATCH_PROBES, 1 << max(fitting, 1).bit_length() - 1)
+    fitting = min(BATCH_BYTES // (2 * gallery.geometry.code_bytes), (1 << 20) // (top or 1))
+    return min(BATCH_PROBES, gallery.manifest.segment_rows, 1 << max(fitting, 1).bit_length() - 1)
 
 
 @dataclass(frozen=True)

@@ -167,8 +167,6 @@ inline void __syncthreads() { emulator::wait(emulator::block, blockDim.x); }
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline float __fdiv_rn(float a, float b) { return a / b; }
-inline float __int_as_float(unsigned value) { return __builtin_bit_cast(float, value); }
-inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline int atomicAdd(int* target, int value) { return std::exchange(*target, *target + value); }
 inline unsigned atomicOr(unsigned* target, unsigned value) { return std::exchange(*target, *target | value); }
 inline int __shfl_xor_sync(unsigned, int value, int flip) { return emulator::exchange(value)(threadIdx.x % 32 ^ flip); }

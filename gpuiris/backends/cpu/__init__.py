@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuiris.backends.cpu import bound, exact, forest, screen, slicing
 from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, aligned, frozen, gather
-from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS, FilterShape, Grid, Patterns
+from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS, FilterShape, Patterns
 from gpuiris.scores import NO_BAR, Hits, Scoring, lowered
 from gpuiris.templates import Array, Templates, spans
 from gpuiris.threads import parallel, shares, usable_cores
@@ -172,27 +172,21 @@ class CpuBackend:
 
     def _screen_terms(self, patterns: Patterns) -> tuple[Array, Array]:
         if patterns not in self._terms:
-            starts = screen.term_starts(patterns.centres, patterns.chosen)
+            starts = screen.term_starts(patterns.codes, patterns.first)
             terms = np.empty(starts[-1] * slicing.BLOCK, np.uint32)
 
             def work(some: slice) -> None:
-                words = (
-                    frozen(a[some]).view(np.int64) for a in (patterns.centres, patterns.chosen)
-                )
+                words = (frozen(a[some]).view(np.int64) for a in (patterns.codes, patterns.first))
                 screen.list_terms(*words, starts[some.start :], terms)
 
-            parallel(work, shares(len(patterns.centres), 64))
+            parallel(work, shares(len(patterns.codes), 64))
             self._terms[patterns] = terms, starts
         return self._terms[patterns]
 
-    def screen(
-        self, patterns: Patterns, grid: Grid, rows: int, cuts: Array, bars: Array
-    ) -> tuple[Array, Array]:
-        size = grid.codes.shape[1]
-        terms, starts = self._screen_terms(patterns)
-        cuts, bars = frozen(np.minimum(cuts, MAX_CHOSEN_BITS), np.int32), frozen(bars, np.float32)
-        order = np.argsort(grid.levels[:rows], kind="stable")
-        places = frozen(np.arange(8 * size) * BYTES)
+    def screen(self, patterns: Patterns, grid: Array, levels: Array, cuts: Array) -> Array:
+        size, (terms, starts) = grid.shape[1], self._screen_terms(patterns)
+        own = (patterns.codes, patterns.second, np.minimum(cuts[0], MAX_CHOSEN_BITS), cuts[1])
+        order, places = np.argsort(levels, kind="stable"), frozen(np.arange(8 * size) * BYTES)
 
         def work(job: tuple[slice, slice]) -> Array:
             some, run = job
@@ -200,23 +194,21 @@ class CpuBackend:
             found = screen.screen_run(
                 terms,
                 starts[some.start : some.stop + 1],
-                *(frozen(own[some]) for own in (patterns.codes, patterns.masks, cuts, bars)),
-                *(
-                    frozen(gather(theirs, taken))
-                    for theirs in (grid.codes, grid.masks, grid.levels)
-                ),
+                *(frozen(array[some]) for array in own),
+                frozen(gather(grid, taken)),
+                levels[taken],
                 places,
                 slicing.new_planes((run.stop - run.start) * (8 * size + 2 + LEVELS)),
                 slicing.new_planes(2 * slicing.COUNT_PLANES),
                 slicing.new_squares(),
             )
             found[:, 0] += some.start
-            found[:, 1] = taken[found[:, 1].astype(np.int64)]
+            found[:, 1] = taken[found[:, 1]]
             return found
 
-        jobs = self._tile_jobs(len(cuts), rows, max(1, RUN_BYTES // (LANES * size)))
-        found = np.concatenate([np.empty((0, 3)), *parallel(work, jobs)])
-        return found[:, :2].T.astype(np.int64), found[:, 2].astype(np.float32)
+        most = max(1, RUN_BYTES // (LANES * size))
+        jobs = self._tile_jobs(len(patterns.codes), len(levels), most)
+        return np.concatenate([np.empty((0, 3), np.int32), *parallel(work, jobs)]).T
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         nodes: Array = aligned((len(templates), len(shifts), *shape.node_shape), np.uint32)

@@ -55,7 +55,7 @@ class Layout:
 @kernel
 def _term(zeros: int, sign: int) -> int:
     """Two uint32 offsets: ones less zeros for a positive sign, and the reverse for a negative."""
-    return zeros * 0x100000001 + (BYTES if sign > 0 else BYTES << 32)
+    return zeros * 0x100000001 + (BYTES << (sign >> 63 & 32))
 
 
 @kernel
@@ -75,7 +75,8 @@ def list_terms(
     are valid at every shift.
     """
     rows, reach, stride = codes.shape[1], len(shifts) // 2, scratch.shape[2]
-    value = np.empty(8 * codes.shape[2] + 1, np.int64)
+    value, places = np.empty((2, 8 * codes.shape[2] + 1), np.int64)
+    values, changed = v.address(value), v.address(places)
     turned = v.address(scratch)
     for probe in range(len(codes)):
         first = v.address(terms) + probe * terms.strides[0]
@@ -86,16 +87,21 @@ def list_terms(
                 for bit in range(8):
                     one, valid = (code >> (7 - bit)) & 1, (mask >> (7 - bit)) & 1
                     value[8 * byte + bit + 1] = valid * (2 * one - 1)
-            before, zeros = value[columns], row * (columns + 2 * reach) * POSITION
+            value[0], zeros = value[columns], row * (columns + 2 * reach) * POSITION
             # Terms are always written, and kept by moving on, since branches here mispredict.
-            for here in value[1 : columns + 1]:
-                v.store_word(full, _term(zeros, here))
-                v.store_word(edges, _term(zeros, before - here))
-                v.store_word(flips, _term(zeros, before - here))
+            changes = 0
+            for column in range(columns):
+                here = v.load_word(values + 8 * column + 8)
+                v.store_word(full, _term(zeros + column * POSITION, here))
                 full += 8 * (here & 1)
-                edges += 8 * ((before - here) & 1)
-                flips += 8 * (before * here < 0)
-                before, zeros = here, zeros + POSITION
+                v.store_word(changed + 8 * changes, column)
+                changes += here != v.load_word(values + 8 * column)
+            for column in places[:changes]:
+                step = value[column] - value[column + 1]
+                v.store_word(edges, _term(zeros + column * POSITION, step))
+                v.store_word(flips, _term(zeros + column * POSITION, step))
+                edges += 8 * (step & 1)
+                flips += 8 * (~step & 1)
             for kind, end in enumerate((full, edges, flips)):
                 used = (end - first - kind * terms.strides[1]) // 4
                 ends[probe, kind, row // band_rows + 1] = used // BLOCK

@@ -62,16 +62,11 @@ def merit(differing: int, valid: int, normalised: bool) -> int:
 
 
 @kernel
-def tally(sums: Vector, code: Vector, mask: Vector, other: Vector, other_mask: Vector) -> Vector:
-    """Add valid bits to the low half of each word, and differing bits to the high half."""
-    valid = v.both(mask, other_mask)
-    differing = v.count_ones(v.both(valid, v.differ(code, other)))
-    return v.add(sums, v.add(v.count_ones(valid), v.shift_left(differing, v.splat(32))))
-
-
-@kernel
 def _counts(sums: Vector, code: Vector, mask: Vector, other: int, stride: int) -> Vector:
-    return tally(sums, code, mask, v.load(other), v.load(other + stride))
+    """Add valid bits to the low half of each word, and differing bits to the high half."""
+    valid = v.both(mask, v.load(other + stride))
+    differing = v.count_ones(v.both(valid, v.differ(code, v.load(other))))
+    return v.add(sums, v.add(v.count_ones(valid), v.shift_left(differing, v.splat(32))))
 
 
 @kernel

@@ -1,10 +1,8 @@
 """The cascade's screen: stage one on bit-sliced tiles, stage two by population counts."""
 
-from typing import Any
-
 import numpy as np
 
-from gpuiris.backends.cpu import exact, slicing
+from gpuiris.backends.cpu import slicing
 from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.slicing import BLOCK, COUNT_PLANES
 from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, kernel
@@ -15,47 +13,31 @@ TERM_BYTES = 1 << 18  # of patterns' terms that stay in the L2 cache while every
 SIGN = (COUNT_PLANES - 1) * BYTES
 
 
-def term_starts(centres: Array, chosen: Array) -> Array:
+def term_starts(codes: Array, chosen: Array) -> Array:
     """The block of terms that each pattern starts at, and the end of the last."""
-    longer = np.maximum(count_bits(chosen & centres), count_bits(chosen & ~centres))
+    longer = np.maximum(count_bits(chosen & codes), count_bits(chosen & ~codes))
     return np.concatenate([[0], np.cumsum(-(-2 * longer // BLOCK))])
 
 
 @kernel
-def list_terms(centres: Array, chosen: Array, starts: Array, terms: Array) -> None:
+def list_terms(codes: Array, chosen: Array, starts: Array, terms: Array) -> None:
     """Fill `terms` with each pattern's planes for `slicing.count`.
 
     A chosen zero differs where its plane is set, and a chosen one where it is not. The shorter
     of the two lists is filled with the planes that follow the grid's: all zeros, then all ones.
     """
-    for pattern in range(len(centres)):
+    for pattern in range(len(codes)):
         for value in range(2):
             at = starts[pattern] * BLOCK + value
-            for word in range(centres.shape[1]):
-                bits = chosen[pattern, word] & (centres[pattern, word] ^ (value - 1))
+            for word in range(codes.shape[1]):
+                bits = chosen[pattern, word] & (codes[pattern, word] ^ (value - 1))
                 while bits:
                     terms[at] = (64 * word + v.trailing_zeros(bits)) * BYTES
                     bits &= bits - 1
                     at += 2
             while at < starts[pattern + 1] * BLOCK:
-                terms[at] = (64 * centres.shape[1] + value) * BYTES
+                terms[at] = (64 * codes.shape[1] + value) * BYTES
                 at += 2
-
-
-@kernel
-def _strength(own_codes: int, own_masks: int, shifts: int, code: int, mask: int, size: int) -> Any:
-    best = np.float32(-np.inf)
-    for first in range(0, shifts * size, size):
-        sums = v.splat(0)
-        for at in range(0, size, BYTES):
-            own_code, own_mask = v.load(own_codes + first + at), v.load(own_masks + first + at)
-            sums = exact.tally(sums, own_code, own_mask, v.load(code + at), v.load(mask + at))
-        total = v.total(sums)
-        valid = total & 0xFFFFFFFF
-        m = valid - 2 * (total >> 32)
-        if valid:
-            best = max(best, np.float32(m * abs(m)) / np.float32(valid))
-    return best
 
 
 @kernel
@@ -63,23 +45,22 @@ def screen_run(
     terms: Array,
     starts: Array,
     own_codes: Array,
-    own_masks: Array,
+    second: Array,
     cuts: Array,
-    bars: Array,
+    second_cuts: Array,
     codes: Array,
-    masks: Array,
     levels: Array,
     places: Array,
     planes: Array,
     numbers: Array,
     squares: Array,
 ) -> Array:
-    """The patterns, rows and strengths that pass, as float64 (count, 3).
+    """The patterns, rows and second counts that pass, as (count, 3).
 
     The rows come in order of level, so most tiles have one cut-off. Each tile takes a plane for
     each bit, two constant ones, and one that marks each level's lanes; all start as zeros.
     """
-    size, shifts, tiles = codes.shape[1], own_codes.shape[1], (len(codes) + LANES - 1) // LANES
+    size, tiles = codes.shape[1], (len(codes) + LANES - 1) // LANES
     tile_planes = 8 * size + 2 + LEVELS
     base, start = v.address(planes), v.address(numbers)
     counted = start + COUNT_PLANES * BYTES
@@ -95,7 +76,7 @@ def screen_run(
             )
     group = max(1, TERM_BYTES * len(cuts) // max(1, 4 * BLOCK * (starts[-1] - starts[0])))
     marks = np.empty((min(group, len(cuts)), tiles * WORDS), np.int64)
-    found, count = np.empty((1024, 3)), 0
+    found, count = np.empty((1024, 3), np.int32), 0
     for first in range(0, len(cuts), group):
         last = min(first + group, len(cuts))
         for tile in range(tiles):
@@ -120,22 +101,19 @@ def screen_run(
                 v.store(v.address(marks) + ((pattern - first) * tiles + tile) * BYTES, passed)
         listed = slicing.marked_pairs(marks[: last - first])
         if count + listed.shape[1] > len(found):
-            found = np.concatenate((found[:count], np.empty((count + listed.shape[1], 3))))
+            room = np.empty((count + listed.shape[1], 3), np.int32)
+            found = np.concatenate((found[:count], room))
         for i in range(listed.shape[1]):
             pattern, row = first + listed[0, i], np.int64(listed[1, i])
-            ahead = np.int64(listed[1, min(i + 4, listed.shape[1] - 1)]) * size
-            for at in range(ahead, ahead + size, 64):
-                v.prefetch(v.address(codes) + at)
-                v.prefetch(v.address(masks) + at)
-            strength = _strength(
-                v.address(own_codes) + pattern * shifts * size,
-                v.address(own_masks) + pattern * shifts * size,
-                shifts,
-                v.address(codes) + row * size,
-                v.address(masks) + row * size,
-                size,
-            )
-            if strength >= bars[pattern, levels[row]]:
-                found[count, 0], found[count, 1], found[count, 2] = pattern, row, strength
+            own, bits = v.address(own_codes) + pattern * size, v.address(second) + pattern * size
+            theirs = v.address(codes) + row * size
+            ahead = v.address(codes) + np.int64(listed[1, min(i + 6, listed.shape[1] - 1)]) * size
+            sums = v.splat(0)
+            for at in range(0, size, BYTES):
+                v.prefetch(ahead + at)
+                differing = v.differ(v.load(own + at), v.load(theirs + at))
+                sums = v.add(sums, v.count_ones(v.both(differing, v.load(bits + at))))
+            if v.total(sums) <= second_cuts[pattern, levels[row]]:
+                found[count, 0], found[count, 1], found[count, 2] = pattern, row, v.total(sums)
                 count += 1
     return found[:count]

@@ -12,7 +12,7 @@ from gpuiris.backends.cuda.launch import (
     Device,
     OnDevice,
 )
-from gpuiris.backends.protocol import FilterShape, Grid, Patterns
+from gpuiris.backends.protocol import FilterShape, Patterns
 from gpuiris.scores import Hits, Scoring, lowered
 from gpuiris.templates import Array, Templates, spans
 
@@ -191,27 +191,26 @@ class CudaBackend:
             found.append(hits.renumbered(own[some], rows))
         return Hits.join(found)
 
-    def screen(
-        self, patterns: Patterns, grid: Grid, rows: int, cuts: Array, bars: Array
-    ) -> tuple[Array, Array]:
-        resident, upload = self.device.resident, self.device.upload
-        codes, masks, levels = resident(grid.codes), resident(grid.masks), resident(grid.levels)
-        found = [np.empty((3, 0), np.int32)]
-        for some in spans(len(cuts) if rows else 0, max(1, self.pass_pairs // max(rows, 1))):
-            first = resident(patterns.centres)[some], resident(patterns.chosen)[some]
-            test = upload(cuts[some], np.int32), levels
-            pairs = self._filter("screen", first, [codes[:rows]], some.stop - some.start, *test)
-            second = resident(patterns.codes)[some], resident(patterns.masks)[some], codes, masks
-            rule = (
-                codes.shape[1] // 4,
-                patterns.codes.shape[1],
-                upload(bars[some], np.float32),
+    def screen(self, patterns: Patterns, grid: Array, levels: Array, cuts: Array) -> Array:
+        found, rows = [np.empty((3, 0), np.int32)], len(levels)
+        if not rows or not cuts.size:
+            return found[0]
+        codes, first, second, theirs = map(self.device.resident, (*vars(patterns).values(), grid))
+        levels, cuts = self.device.upload(levels), self.device.upload(cuts, np.int32)
+        for some in spans(len(codes), max(1, self.pass_pairs // rows)):
+            own, test = (codes[some], first[some]), (cuts[0][some], levels)
+            pairs = self._filter("screen", own, [theirs[:rows]], some.stop - some.start, *test)
+            arguments = (
+                codes[some],
+                second[some],
+                theirs,
+                grid.shape[1] // 4,
+                cuts[1][some],
                 levels,
             )
-            found.append(self._selected("pairs.strengths", 1, 3, pairs, *second, *rule))
+            found.append(self._selected("pairs.second_stage", 4, 3, pairs, *arguments))
             found[-1][0] += some.start
-        kept = np.concatenate(found, axis=1)
-        return kept[:2].astype(np.int64), kept[2].copy().view(np.float32)
+        return np.concatenate(found, axis=1)
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         nodes = np.empty((len(templates), len(shifts), *shape.node_shape), np.uint32)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuiris.backends.cuda import FULL, CudaBackend
-from gpuiris.backends.protocol import LEVELS, Backend, FilterShape, Grid, Patterns
+from gpuiris.backends.protocol import LEVELS, Backend, FilterShape, Patterns
 from gpuiris.backends.reference import NumpyBackend
 from gpuiris.scores import NO_BAR, Scoring
 from gpuiris.templates import Geometry, Templates
@@ -41,17 +41,11 @@ def _checks(cuda: CudaBackend) -> Iterator[tuple[str, Any, Any]]:
         *both(lambda b: b.score_pairs(probes, gallery, pairs, raw, bars).by_pair().columns()),
     )
 
-    grid = Grid(noise(150, 128), noise(150, 128), noise(150) % LEVELS)
-    patterns = Patterns(noise(70, 128), noise(70, 128), noise(70, 3, 128), noise(70, 3, 128))
-    cuts = random.integers(215, 245, (70, LEVELS), np.int32)
-
-    def screened(backend: Backend) -> list[Any]:
-        found, strengths = backend.screen(
-            patterns, grid, 149, cuts, np.ones(cuts.shape, np.float32)
-        )
-        return [column[np.lexsort(found)] for column in (*found, strengths)]
-
-    yield "filter_screen or strengths", *both(screened)
+    grid, levels = noise(150, 128), noise(149) % LEVELS
+    patterns = Patterns(noise(70, 128), noise(70, 128), noise(70, 128))
+    cuts = random.integers(235, 265, (2, 70, LEVELS), np.int32)
+    passed = both(lambda b: np.unique(b.screen(patterns, grid, levels, cuts), axis=1))
+    yield "filter_screen or second_stage", *passed
 
     shape, shifts = FilterShape(geometry, 6, 6, (0, 3)), np.array([0, -2])
     nodes, expected_nodes = both(lambda b: b.bloom_filters(gallery[:60], shape, shifts))

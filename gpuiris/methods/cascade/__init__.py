@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpuiris.backends.protocol import LEVELS, Backend, Grid
+from gpuiris.backends.protocol import LEVELS, Backend
 from gpuiris.gallery import Gallery, Segment
 from gpuiris.methods.base import Goal, Method, Options, Query
 from gpuiris.methods.cascade.screen import OVERLAP_SAMPLE, Laid, Layout, least_overlap, screenable
 from gpuiris.methods.cascade.tuning import tune
 from gpuiris.progress import log
 from gpuiris.scores import Hits
-from gpuiris.templates import Array, Templates
+from gpuiris.templates import Array, Templates, places_in_runs
 
-# In a search for the top K, stage one passes at least this share and this multiple of K, and the
-# strongest few multiples of K are scored.
-TOP_SHARE, TOP_PASSED, TOP_SCORED = 0.005, 20, 5
+# In a search for the top K, each stage passes at least a multiple of K and a fixed number of
+# strangers, and a smaller multiple, the most alike, is scored.
+TOP_PASSED, TOP_LEAST, TOP_SCORED = 30, 200, 5
 EXACT_FROM = 6  # a probe that cannot be screened below this level is not screened at all
 TUNING_STEPS = 200  # in a threshold of one
 
@@ -86,56 +86,57 @@ class Cascade(Method):
             return None
         laid = self.layout.lay(query.probes, query.goal.scoring)
         overlap = least_overlap(query.probes, query.gallery.sample(OVERLAP_SAMPLE, seed=2))
-        floors, margins = np.array(self.floors), np.array(self.margins)
-        needs = laid.needs(query.goal, self.layout, floors, overlap.repeat(self.groups), margins)
-        useful = screenable(needs, np.array(self.spreads), self.groups)
+        floors, margins, spreads = map(np.array, (self.floors, self.margins, self.spreads))
+        needs = laid.needs(query.goal, floors, overlap.repeat(self.groups), margins, spreads)
+        useful = screenable(needs, spreads, self.groups)
         lowest = LEVELS - useful[:, ::-1].cumprod(axis=1).sum(axis=1)
         return _Prepared(laid, needs, np.where(lowest < EXACT_FROM, lowest, LEVELS))
 
     def search(self, query: Query, prepared: _Prepared | None, segment: Segment, rows: int) -> Hits:
-        share = max(TOP_SHARE, TOP_PASSED * (query.goal.top or 0) / rows)
+        share = max(TOP_LEAST, TOP_PASSED * top) / rows if (top := query.goal.top) else 0
         if prepared is None or share > 0.25:
             return query.scan(segment.templates(slice(rows)), rows)
         index = self.index(segment, query.backend)
-        levels = (
-            np.searchsorted(self.floors, index.read("valid_bits"), "right").astype(np.uint8) - 1
-        )
-        grid = Grid(index.read("codes"), index.read("masks"), levels)
-        found = [query.score(segment, *self._screen(query, prepared, grid, rows, share))]
+        levels = np.searchsorted(self.floors[1:], index.read("valid_bits")[:rows], "right")
+        levels = levels.astype(np.uint8)
+        found = [
+            query.score(segment, *self._screen(query, prepared, index.read("codes"), levels, share))
+        ]
 
         # What the screen cannot vouch for is searched exactly.
         live, lowest = segment.valid_bits[:rows] > 0, prepared.lowest
-        for level in range(EXACT_FROM):
-            which = np.flatnonzero((lowest > level) & (lowest < LEVELS))
-            if len(which) and len(left := np.flatnonzero(live & (levels[:rows] == level))):
+        for level in np.unique(lowest[query.probes.valid_bits > 0]):
+            which = np.flatnonzero(lowest == level)
+            if level == LEVELS:
+                found.append(query.scan(segment.templates(slice(rows)), rows, which))
+            elif len(left := np.flatnonzero(live & (levels < level))):
                 hits = query.scan(segment.templates(left)[left], len(left), which)
                 found.append(hits.renumbered(gallery=left))
-        if len(which := np.flatnonzero((lowest == LEVELS) & (query.probes.valid_bits > 0))):
-            found.append(query.scan(segment.templates(slice(rows)), rows, which))
         return Hits.join(found)
 
     def _screen(
-        self, query: Query, prepared: _Prepared, grid: Grid, rows: int, share: float
+        self, query: Query, prepared: _Prepared, grid: Array, levels: Array, share: float
     ) -> tuple[Array, Array]:
         """The probes and rows that pass both stages."""
-        laid, (first, second), top = prepared.laid, prepared.needs, query.goal.top
-        bars = (second * np.abs(second)).astype(np.float32)
+        laid, needs, top = prepared.laid, prepared.needs, query.goal.top
         if top:
-            first = np.minimum(first, -NormalDist().inv_cdf(share / self.groups) * self.spreads[0])
-        chosen = laid.chosen_bits[:, None]
-        cuts = np.floor((chosen - first * np.sqrt(chosen)) / 2).clip(-1, chosen).astype(np.int32)
-        cuts[np.arange(LEVELS) < np.repeat(prepared.lowest, self.groups)[:, None]] = -1
-        asked = np.full_like(bars, -np.inf) if top else bars
-        (patterns, found), strengths = query.backend.screen(laid.patterns, grid, rows, cuts, asked)
-        query.work["screened_pairs"] += len(query.probes) * rows
-        query.work["bit_comparisons"] += int(laid.chosen_bits.sum()) * rows
-        probes = patterns // self.groups
+            loose = -NormalDist().inv_cdf(share / self.groups) * np.array(self.spreads)
+            needs = np.minimum(needs.T, loose).T
+        compared = laid.compared[..., None]
+        cuts = (compared - needs * np.sqrt(np.maximum(compared, 1))) / 2
+        cuts = np.floor(cuts.clip(-1, compared)).astype(np.int32)
+        cuts[0, np.arange(LEVELS) < np.repeat(prepared.lowest, self.groups)[:, None]] = -1
+        patterns, rows, differing = query.backend.screen(laid.patterns, grid, levels, cuts)
+        query.work["screened_pairs"] += len(query.probes) * len(levels)
+        query.work["bit_comparisons"] += int(laid.compared[0].sum()) * len(levels)
+        probes = patterns.astype(np.int64) // self.groups
         if not top:
-            return probes, found
-        # By probe, falling strength and row; positive floats order as their bits do.
-        weakness = ~np.maximum(strengths, 0).view(np.uint32).astype(np.int64) & 0x7FFFFFFF
-        order = np.argsort((probes << 31 | weakness) << 16 | found)
-        ranks = np.arange(len(order)) - np.searchsorted(probes[order], probes[order])
-        kept = strengths >= bars[patterns, grid.levels[found]]
-        kept[order[ranks < TOP_SCORED * top]] = True
-        return probes[kept], found[kept]
+            return probes, rows
+        seen = (laid.compared[1, patterns] - 2 * differing) / np.sqrt(
+            np.maximum(laid.compared[1], 1)
+        )[patterns]
+        # One integer sorts by probe, falling likeness, and row.
+        order = np.argsort((probes << 40) - (np.rint(1024 * seen).astype(np.int64) << 16) + rows)
+        kept = seen >= prepared.needs[1, patterns, levels[rows]]
+        kept[order[places_in_runs(probes[order]) < TOP_SCORED * top]] = True
+        return probes[kept], rows[kept]

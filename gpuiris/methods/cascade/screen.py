@@ -1,14 +1,15 @@
 """The screen: a grid of the gallery's columns, the probes' patterns on it, and their cut-offs.
 
 The grid keeps evenly spaced columns. Shifts are taken in groups, with one pattern for each.
-Stage one compares a few of the probe's bits at the group's middle shift: in each *cell*, some
-neighbouring grid columns of one row, the valid bit that holds longest as the probe turns.
-Stage two compares the whole grid, with both masks, at each of the group's shifts.
+Both stages compare some of the probe's bits at the group's middle shift. Stage one takes, from
+each *cell* of neighbouring grid columns in one row, the valid bit that holds longest as the probe
+turns. Stage two takes every bit that holds through all the group's shifts.
 
 A byte of the grid holds eight rows of one column, so turning a probe only moves bytes.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -20,7 +21,9 @@ from gpuiris.templates import Array, Geometry, Templates, count_bits, spans
 from gpuiris.threads import parallel
 
 # Cut-offs nearer than this to strangers, in standard deviations, pass too many to be of use.
-LEAST_DISTANCES = (1.0, 2.5)
+LEAST_DISTANCES = (1.0, 1.8)
+# Further out than this they save no time, and would only trust the model of mates more.
+MOST_DISTANCE = 4.2
 
 OVERLAP_SAMPLE = 256
 RARE_LEVELS = 2  # these hold the heaviest hundredth of the masks
@@ -76,7 +79,7 @@ class Layout:
         return places
 
     def grid(self, templates: Templates) -> dict[str, Array]:
-        """`codes`, with masked bits filled at random; `masks`; and `valid_bits` to go by."""
+        """`codes`, with masked bits filled at random; and `valid_bits` to go by."""
         geometry = templates.geometry
         places = self._places(geometry, np.zeros(1, int))[0]
         codes, masks = np.empty((2, len(templates), len(places)), np.uint8)
@@ -90,16 +93,10 @@ class Layout:
         # A mask that happens to hide the grid's columns counts as heavy.
         seen = count_bits(masks) * (1.05 * geometry.bits / self.bits(geometry))
         valid_bits = np.minimum(templates.valid_bits, seen).astype(np.int32)
-        return {"codes": codes, "masks": masks, "valid_bits": valid_bits}
+        return {"codes": codes, "valid_bits": valid_bits}
 
-    def _choose(self, codes: Array, masks: Array, geometry: Geometry) -> Array:
-        """From (..., shifts, size) about a middle shift, one valid bit of each cell."""
-        middle = codes.shape[-2] // 2
-        steady = [masks[..., middle, :]]
-        for distance in range(1, middle + 1):
-            for side in (middle - distance, middle + distance):
-                agrees = masks[..., side, :] & ~(codes[..., side, :] ^ codes[..., middle, :])
-                steady.append(steady[-1] & agrees)
+    def _choose(self, steady: list[Array], geometry: Geometry) -> Array:
+        """One bit of each cell, from the last of the nested sets `steady` that has one there."""
         width = -(-geometry.rows // 8) * self.cells
         chosen = np.zeros_like(steady[0])
         vacant = np.full_like(chosen[..., :width], 0xFF)
@@ -119,62 +116,70 @@ class Layout:
 
     def lay(self, probes: Templates, scoring: Scoring, group: Array | None = None) -> "Laid":
         """The probes' patterns, by probe and then group; or each probe's one in `group`."""
-        geometry, shifts = scoring.geometry, self.shifts(scoring)
-        length, size = shifts.shape[1], self.size(geometry)
-        radius = max(1, length // 2)
-        around = self.centres(scoring)[:, None] + np.arange(-radius, radius + 1)
-        own = slice(radius - length // 2, radius - length // 2 + length)
+        geometry, length = scoring.geometry, self.shifts(scoring).shape[1]
+        # The first `length` of these offsets are the group's own shifts.
+        offsets, size = Scoring(geometry, max(1, length // 2)).shifts, self.size(geometry)
+        around = offsets[:, None] + self.centres(scoring)
         places = self._places(geometry, around.ravel()).reshape(*around.shape, size)
         each = self.groups if group is None else 1
-        centres, chosen = np.empty((2, len(probes), each, size), np.uint8)
-        codes, masks = np.empty((2, len(probes), each, length, size), np.uint8)
-        counts = np.empty((2, len(probes), each), np.int32)
+        arrays = np.empty((3, len(probes), each, size), np.uint8)
+        lost = np.zeros((len(probes), each), np.int32)
 
         def lay_some(some: slice) -> None:
             stacks = _stacked(probes[some])
-            if group is None:
-                code, mask = (stack.take(places, axis=1, mode="clip") for stack in stacks)
-            else:
-                rows = np.arange(len(stacks[0]))[:, None, None, None]
-                code, mask = (stack[rows, places[group[some], None]] for stack in stacks)
-            centres[some], chosen[some] = code[:, :, radius], self._choose(code, mask, geometry)
-            codes[some], masks[some] = code[:, :, own], mask[:, :, own]
-            valid = masks[some] & chosen[some, :, None]
-            differing = valid & (codes[some] ^ centres[some, :, None])
-            taken, n, d = (
-                count_bits(bits.reshape(-1, size)) for bits in (chosen[some], valid, differing)
-            )
-            counts[:, some] = np.reshape(
-                [taken, (n - 2 * d).reshape(-1, length).min(axis=1)], (2, -1, each)
-            )
+            rows = np.arange(len(stacks[0]))[:, None, None]
+            turned = [
+                [stack.take(at, axis=1, mode="clip") for stack in stacks]
+                if group is None
+                else [stack[rows, at[group[some], None]] for stack in stacks]
+                for at in places
+            ]
+            middle = turned[0][0]
+            agreeing = [mask & ~(code ^ middle) for code, mask in turned]
+            steady = list(accumulate(agreeing, np.bitwise_and))
+            first = self._choose(steady, geometry)
+            for array, bits in zip(arrays, (middle, first, steady[length - 1]), strict=True):
+                array[some] = bits
+            for (_, mask), agrees in zip(turned[1:length], agreeing[1:], strict=False):
+                # A chosen bit that differs at this shift costs two, and a masked one costs one.
+                both = np.concatenate([first & ~agrees, first & mask & ~agrees], axis=-1)
+                lost[some] = np.maximum(
+                    lost[some], count_bits(both.reshape(-1, 2 * size)).reshape(-1, each)
+                )
 
         parallel(lay_some, spans(len(probes), max(1, (1 << 20) // max(places.size, geometry.bits))))
-        arrays = (array.reshape(-1, *array.shape[2:]) for array in (centres, chosen, codes, masks))
-        taken, agreement = counts.reshape(2, -1)
-        return Laid(Patterns(*arrays), taken, agreement, np.repeat(probes.valid_bits, each))
+        patterns = Patterns(*arrays.reshape(3, -1, size))
+        compared = np.array([count_bits(patterns.first), count_bits(patterns.second)])
+        agreement = np.array([compared[0] - lost.ravel(), compared[1]])
+        return Laid(patterns, compared, agreement, np.repeat(probes.valid_bits, each))
 
 
 @dataclass(frozen=True)
 class Laid:
-    """Patterns, and for each: how many bits stage one compares; their agreement (same less
-    different) with the probe itself at the group's worst shift; and the probe's valid bits."""
+    """Patterns, with (2, Q) for the stages: how many bits each compares, and their agreement
+    (same less different) with the probe itself at the group's worst shift.
+
+    What a stage *sees* of a pair is its agreement over the root of the bits compared. In that
+    unit, sampling noise is about one whatever the masks.
+    """
 
     patterns: Patterns
-    chosen_bits: Array
+    compared: Array
     agreement: Array
     valid_bits: Array
 
-    def expected(self, layout: Layout, geometry: Geometry, lead: Array, shared: Array) -> Array:
-        """What each stage sees of pairs with m = `lead` and n = `shared`, both (Q, any).
+    def seen(self, differing: Array) -> Array:
+        seen: Array = (self.compared - 2 * differing) / np.sqrt(np.maximum(self.compared, 1))
+        return seen
 
-        It is m / sqrt(bits compared), in which sampling noise is about one for any mask.
-        """
-        scale = np.maximum(self.valid_bits, 1) * np.sqrt(np.maximum(self.chosen_bits, 1))
-        second = lead * np.sqrt(layout.bits(geometry) / geometry.bits / np.maximum(shared, 1))
-        return np.array([lead * (self.agreement / scale)[:, None], second])
+    def expected(self, lead: Array) -> Array:
+        """(2, Q, any): what each stage sees on average of pairs with m = `lead` (Q, any)."""
+        scale = np.maximum(self.valid_bits, 1) * np.sqrt(np.maximum(self.compared, 1))
+        expected: Array = (self.agreement / scale)[..., None] * lead
+        return expected
 
     def needs(
-        self, goal: Goal, layout: Layout, floors: Array, overlap: Array, margins: Array
+        self, goal: Goal, floors: Array, overlap: Array, margins: Array, spreads: Array
     ) -> Array:
         """(2, Q, levels): what each stage asks of templates with at least `floors` valid bits.
 
@@ -187,10 +192,8 @@ class Laid:
         shared = np.maximum(valid + floors - bits, usual)
         if scoring.normalised:  # with fewer bits, a pair cannot match at all
             shared = np.maximum(shared, (1 - 2 * goal.threshold) ** 2 * bits)
-        lead = least_lead(scoring, goal.threshold, shared)
-        needs: Array = (
-            self.expected(layout, scoring.geometry, lead, shared) - margins[:, None, None]
-        )
+        expected = self.expected(least_lead(scoring, goal.threshold, shared))
+        needs: Array = np.minimum(expected.T - margins, MOST_DISTANCE * spreads).T
         return needs
 
 

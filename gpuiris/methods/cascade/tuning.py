@@ -31,11 +31,11 @@ MIN_TEMPLATES, MIN_MATES = 200, 500
 # a share of the lowest percentile, and one the rest.
 LEVEL_PERCENTILES, OUTLIER_SHARE = (1, 5, 15, 35, 55, 80), 0.7
 LEVEL_WEIGHTS = np.diff([0, 0.05, *LEVEL_PERCENTILES, 100]) / 100
-MISS_SHARES = (0.85, 0.03)  # each stage's, of the planted mates that `recall` allows to be lost
+MISS_SHARES = (0.75, 0.15)  # each stage's, of the planted mates that `recall` allows to be lost
 
 # Nanoseconds on one AVX-512 core. Only their ratios matter.
 CHOSEN_BIT, GRID_BIT = 0.00085, 0.00004  # in stage one
-SURVIVOR, FETCHED_BIT, SURVIVOR_BIT = 25.0, 0.005, 0.002  # in stage two
+SURVIVOR, SURVIVOR_BIT = 12.0, 0.003  # in stage two
 SCORED_BIT, SCANNED_BIT = 0.002, 0.0003  # for each shift of a listed pair, and in exhaustive search
 
 
@@ -51,15 +51,13 @@ class _Mates:
         return _Mates(*(part[:count] for part in vars(self).values()))
 
 
-def _seen(laid: Laid, grid: dict[str, Array]) -> Array:
-    """What each stage sees of pattern i and grid row i: (Q,) and (Q, shifts)."""
-    patterns, (_, shifts, size) = laid.patterns, laid.patterns.codes.shape
-    first = laid.chosen_bits - 2 * count_bits(patterns.chosen & (patterns.centres ^ grid["codes"]))
-    valid = patterns.masks & grid["masks"][:, None]
-    differing = valid & (patterns.codes ^ grid["codes"][:, None])
-    n, d = (count_bits(bits.reshape(-1, size)).reshape(-1, shifts) for bits in (valid, differing))
-    first = first / np.sqrt(np.maximum(laid.chosen_bits, 1))
-    return np.array(np.broadcast_arrays(first[:, None], (n - 2 * d) / np.sqrt(np.maximum(n, 1))))
+def _seen(laid: Laid, layout: Layout, others: Templates) -> Array:
+    """What each stage sees of pattern i and template i."""
+    patterns = laid.patterns
+    differing = patterns.codes ^ layout.grid(others)["codes"]
+    return laid.seen(
+        np.array([count_bits(differing & own) for own in (patterns.first, patterns.second)])
+    )
 
 
 def _margin(errors: Array, leeway: Array, misses: float) -> float:
@@ -90,23 +88,17 @@ def _trial(
     laid = layout.lay(sample.originals, scoring, group)
     valid = sample.hits.valid[:, None]
     leads = least_lead(scoring, goal.threshold, valid), valid - 2 * sample.hits.differing[:, None]
-    at_threshold, at_own = (
-        laid.expected(layout, scoring.geometry, m, valid)[..., 0] for m in leads
-    )
-    errors = at_own - _seen(laid, layout.grid(sample.mates)).max(axis=2)
+    at_threshold, at_own = (laid.expected(lead)[..., 0] for lead in leads)
+    errors = at_own - _seen(laid, layout, sample.mates)
     misses = (share * (1 - recall) for share in MISS_SHARES)
     margins = np.array(list(map(_margin, errors, at_own - at_threshold, misses)))
-    spreads = np.maximum(
-        np.sqrt((_seen(laid, layout.grid(sample.strangers)) ** 2).mean(axis=(1, 2))), 1
-    )
+    spreads = np.maximum(np.sqrt((_seen(laid, layout, sample.strangers) ** 2).mean(axis=1)), 1)
 
-    needs = laid.needs(goal, layout, floors, sample.overlap, margins)
+    needs = laid.needs(goal, floors, sample.overlap, margins, spreads)
     first, second = ndtr(-needs / spreads[:, None, None])
     bits = len(scoring.shifts) * scoring.geometry.bits
-    stage_two = SURVIVOR + (FETCHED_BIT + SURVIVOR_BIT * shifts.shape[1]) * 8 * layout.size(
-        scoring.geometry
-    )
-    exact = np.minimum(layout.groups * first, len(scoring.shifts) * second) * SCORED_BIT * bits
+    stage_two = SURVIVOR + SURVIVOR_BIT * 8 * layout.size(scoring.geometry)
+    exact = layout.groups * np.minimum(first, second) * SCORED_BIT * bits
     rest = np.where(
         screenable(needs, spreads, 1), layout.groups * first * stage_two + exact, SCANNED_BIT * bits
     )
@@ -147,7 +139,7 @@ def _climb(scoring: Scoring, threshold: float, cost: Callable[[Layout], float]) 
         return []
     # Mates and strangers are far enough apart with about this many bits.
     cells = min(
-        bisect_left(axes[0], 45 / (1 - 2 * threshold) ** 2 / geometry.rows), len(axes[0]) - 1
+        bisect_left(axes[0], 36 / (1 - 2 * threshold) ** 2 / geometry.rows), len(axes[0]) - 1
     )
     members = min(4, geometry.columns // axes[0][cells]) - 1
     visit((cells, members, groups) for groups in range(len(axes[2])))

@@ -1,0 +1,82 @@
+"""Timing, memory and the record of results."""
+
+import json
+import platform
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import gpuiris
+from gpuiris.threads import usable_cores
+
+RESULTS = Path(__file__).with_name("results")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`private_gb` is the peak of all the command's processes, without mapped files."""
+
+    seconds: float
+    private_gb: float
+
+
+def _private_bytes(process: Any) -> int:
+    import psutil
+
+    try:
+        memories = [own.memory_info() for own in (process, *process.children(recursive=True))]
+    except psutil.NoSuchProcess:
+        return 0
+    return sum(memory.rss - memory.shared for memory in memories)
+
+
+def command(*arguments: Any, environment: dict[str, str] | None = None) -> Timing:
+    """Run `gpuiris` as a user would, start-up included."""
+    import psutil
+
+    line = [sys.executable, "-m", "gpuiris", *map(str, arguments)]
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(line, stdout=subprocess.DEVNULL, env=environment)
+    while True:
+        try:
+            status = process.wait(0.1)
+            break
+        except psutil.TimeoutExpired:
+            peak = max(peak, _private_bytes(process))
+    if status:
+        raise subprocess.CalledProcessError(status, line)
+    return Timing(round(time.perf_counter() - started, 2), round(peak / 1e9, 2))
+
+
+def machine() -> dict[str, Any]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    return {
+        "processor": f"{facts.get('model name')}, family {facts.get('cpu family')}",
+        "threads": usable_cores(),
+        "backends": {name: detail for name, (works, detail) in gpuiris.doctor().items() if works},
+        "python": platform.python_version(),
+        **{package: version(package) for package in ("numpy", "numba")},
+    }
+
+
+class Record:
+    """Rows of raw results, printed and saved as they come."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._machine = path, machine()
+        self._rows: list[dict[str, Any]] = []
+
+    def add(self, **row: Any) -> None:
+        rounded = {k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in row.items()}
+        self._rows.append(rounded)
+        print(rounded, flush=True)
+        rows = ",\n  ".join(map(json.dumps, self._rows))
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.write_text(
+            f'{{"machine": {json.dumps(self._machine)},\n "rows": [\n  {rows}\n]}}\n'
+        )

@@ -1,0 +1,131 @@
+"""Time and memory of whole commands on synthetic galleries of up to five million templates."""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+from collections.abc import Callable
+from contextlib import chdir
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.harness import RESULTS, Record, command
+
+SEED = 77
+
+
+def _run(record: Record, task: str, *arguments: Any, **facts: Any) -> None:
+    record.add(task=task, **facts, **asdict(command(*arguments)))
+
+
+def _gallery(name: str, count: int) -> None:
+    command("synth", f"{name}.npz", "--count", count, "--seed", SEED)
+    command("enroll", name, f"{name}.npz")
+
+
+def _probes(count: int) -> str:
+    command("synth", f"p{count}.npz", "--count", count, "--seed", SEED, "--visit", 1, "--overwrite")
+    return f"p{count}.npz"
+
+
+def latency(record: Record) -> None:
+    _gallery("g", 100_000)
+    for method in ("exhaustive", "cascade", "bloom"):
+        line = ("identify", "g", _probes(1), "-o", "h.csv", "--overwrite", "--method", method)
+        first, *again = (command(*line).seconds for _ in range(6))
+        record.add(
+            task="one probe",
+            method=method,
+            templates=100_000,
+            first_seconds=first,
+            seconds=statistics.median(again),
+        )
+    _run(record, "demo", "demo", "demo")
+
+
+def dedup(record: Record) -> None:
+    """From a cold gallery: calibration, tuning and indexing are all in the time."""
+    for count in (75_000, 150_000, 300_000):
+        _gallery(f"g{count}", count)
+        timing = command("dedup", f"g{count}", "-o", f"r{count}", "--method", "cascade")
+        with np.load(f"g{count}.npz") as labels:
+            planted = {
+                pair
+                for pair in zip(labels["people"], labels["subjects"], strict=True)
+                if len(set(pair)) == 2
+            }
+        lines = Path(f"r{count}/duplicates.csv").read_text().splitlines()[1:]
+        found = {tuple(line.split(",")[:2]) for line in lines}
+        summary = json.loads(Path(f"r{count}/summary.json").read_text())
+        record.add(
+            task="dedup",
+            templates=count,
+            **asdict(timing),
+            search_seconds=summary["search_seconds"],
+            planted=len(planted),
+            found=len(found & planted),
+            false=len(found - planted),
+            expected_false=summary["expected_false_pairs"],
+        )
+
+
+def workers(record: Record) -> None:
+    _gallery("g", 60_000)
+    command("identify", "g", _probes(16), "-o", "h.csv")
+    one_core = os.environ | {"NUMBA_NUM_THREADS": "1"}
+    for name, options, environment in (
+        ("one single-core worker", ["--workers", 1], one_core),
+        ("two single-core workers", ["--workers", 2], os.environ | {"NUMBA_NUM_THREADS": "2"}),
+        ("two threads in process", [], os.environ | {"NUMBA_NUM_THREADS": "2"}),
+    ):
+        timing = command("dedup", "g", "-o", name, *options, environment=environment)
+        record.add(task="exhaustive dedup", templates=60_000, on=name, **asdict(timing))
+
+
+def large(record: Record) -> None:
+    """The gallery grows by appends, and is searched at each size."""
+    probes, size = {"exhaustive": _probes(128), "cascade": _probes(2048)}, 0
+    for step, count in enumerate((1_000_000, 1_500_000, 2_500_000)):
+        size += count
+        _run(
+            record,
+            "synth",
+            "synth",
+            "t.npz",
+            "--count",
+            count,
+            "--seed",
+            SEED + step,
+            templates=count,
+        )
+        _run(record, "enroll", "enroll", "g", "t.npz", added=count, templates=size)
+        Path("t.npz").unlink()
+        _run(record, "index", "index", "g", "--method", "cascade", templates=size)
+        for method, file in probes.items():
+            line = ("identify", "g", file, "-o", "h.csv", "--overwrite", "--method", method)
+            _run(record, "identify", *line, method=method, probes=int(file[1:-4]), templates=size)
+    _run(record, "verify", "info", "g", "--verify", templates=size)
+
+
+PARTS: dict[str, Callable[[Record], None]] = {
+    part.__name__: part for part in (latency, dedup, workers, large)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    parser.add_argument("--output", type=Path, default=RESULTS, help="the folder for results")
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        record = Record(arguments.output.absolute() / f"{part}.json")
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            PARTS[part](record)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""Every method beside FAISS: speed through the API and the command line, and recall.
+
+Each real file gives a gallery of one template of each eye, shuffled among 100,000 distractors
+spliced from the same file. Its other templates are the probes. For the command line, strangers
+lengthen the batch until start-up is a small part. Synthetic sets are run the same way.
+"""
+
+import argparse
+import runpy
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import faiss
+import numpy as np
+
+import gpuiris
+from bench.harness import RESULTS, Record, command
+from gpuiris.templates import Templates
+from gpuiris.threads import usable_cores
+
+Arrays = dict[str, Any]
+
+DISTRACTORS = 100_000
+FAISS_PROBES = 32
+COMMAND_SECONDS = 25
+DIALS: list[tuple[str, dict[str, Any]]] = [
+    ("cascade", {}),
+    ("cascade", {"recall": 0.99}),
+    ("cascade", {"recall": 0.9}),
+    ("bloom", {}),
+    ("bloom", {"options": {"share": 0.005}}),
+    ("bloom", {"options": {"share": 0.15}}),
+]
+SYNTHETIC: dict[str, dict[str, Any]] = {
+    "hard 20x512": {"hard": True, "seed": 901},
+    "clean 20x512": {"seed": 902},
+    "hard 27x410": {"hard": True, "rows": 27, "columns": 410, "seed": 903},
+    "hard 48x720": {"hard": True, "rows": 48, "columns": 720, "seed": 904},
+}
+
+
+def _rows(arrays: Arrays, rows: Any) -> Arrays:
+    return {name: arrays[name][rows] for name in ("codes", "masks", "ids")} | {
+        "columns": arrays["columns"]
+    }
+
+
+def _joined(one: Arrays, other: Arrays) -> Arrays:
+    names = ("codes", "masks", "ids")
+    return one | {name: np.concatenate([one[name], other[name]]) for name in names}
+
+
+def real_set(path: Path, tool: Path) -> tuple[Arrays, Arrays, Callable[[int], Arrays]]:
+    """The gallery, the probes, and a maker of strangers."""
+    real, splice = dict(np.load(path)), runpy.run_path(str(tool))["splice"]
+    packed = Templates.pack(real["codes"], real["masks"])
+    arrays = real | {"codes": packed.codes, "masks": packed.masks, "columns": packed.columns}
+    firsts = np.unique(np.char.add(real["subjects"], real["eyes"]), return_index=True)[1]
+    gallery = _joined(_rows(arrays, firsts), splice(real["codes"], real["masks"], DISTRACTORS, 71))
+    order = np.random.default_rng(0).permutation(len(gallery["ids"]))
+    probes = _rows(arrays, np.setdiff1d(np.arange(len(packed)), firsts))
+    return (
+        _rows(gallery, order),
+        probes,
+        lambda count: splice(real["codes"], real["masks"], count, 72),
+    )
+
+
+def faiss_rate(gallery: Arrays, probes: Arrays) -> float:
+    """Pairs a second, with each shift as a query. FAISS ignores the masks."""
+    faiss.omp_set_num_threads(usable_cores())
+    codes = gallery["codes"].reshape(len(gallery["codes"]), -1)
+    index = faiss.IndexBinaryFlat(8 * codes.shape[1])
+    index.add(codes)
+    own = Templates(probes["codes"], probes["masks"], int(probes["columns"]))[:FAISS_PROBES]
+    queries = np.concatenate([own.rolled(s).codes.reshape(len(own), -1) for s in range(-16, 17)])
+    started = time.perf_counter()
+    index.search(queries, 10)
+    return len(own) * len(codes) / (time.perf_counter() - started)
+
+
+def _matches(hits: gpuiris.Table) -> set[tuple[Any, ...]]:
+    return {(hit["probe_id"], hit["gallery_id"], hit["score"]) for hit in hits if hit["match"]}
+
+
+def measure(
+    record: Record,
+    name: str,
+    gallery: Arrays,
+    probes: Arrays,
+    strangers: Callable[[int], Arrays] | None,
+) -> None:
+    size, rows = len(gallery["ids"]), []
+    peer = [faiss_rate(gallery, probes)]
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        gpuiris.enroll(folder / "g", gallery)
+        true: set[tuple[Any, ...]] = set()
+        tops = [(method, {"top": 10}) for method in ("exhaustive", "cascade", "bloom")]
+        for method, settings in [("exhaustive", {}), *(DIALS + tops if strangers else DIALS[::3])]:
+            # Calibrating, indexing and compiling happen once, and are timed apart.
+            started = time.perf_counter()
+            gpuiris.identify(folder / "g", _rows(probes, slice(16)), method=method, **settings)
+            first, started = time.perf_counter() - started, time.perf_counter()
+            result = gpuiris.identify(folder / "g", probes, method=method, **settings)
+            rate = len(probes["ids"]) * size / (time.perf_counter() - started)
+            found = _matches(result.hits)
+            true = true or found
+            row = {"set": name, "method": method, "settings": settings, "first_use_seconds": first}
+            row |= {"api_pairs_per_second": rate, "threshold": result.summary["threshold"]}
+            row |= {"matches": len(true), "kept": len(found & true), "invented": len(found - true)}
+            row |= {
+                "identified": len({m[0] for m in true}),
+                "identified_kept": len({m[0] for m in found}),
+            }
+            row["estimated_miss_rate"] = result.summary["estimated_misses"]["rate"]
+            if strangers and settings.keys() <= {"top"}:
+                count = int(COMMAND_SECONDS * rate / size)
+                batch = _rows(_joined(probes, strangers(count)), slice(count))
+                np.savez(folder / "batch.npz", **batch)
+                options = [
+                    f"--{key}={value}" for key, value in (settings | {"method": method}).items()
+                ]
+                timing = command(
+                    "identify",
+                    folder / "g",
+                    folder / "batch.npz",
+                    "-o",
+                    folder / "h.csv",
+                    "--overwrite",
+                    *options,
+                )
+                row |= {
+                    "command_probes": count,
+                    "command_pairs_per_second": count * size / timing.seconds,
+                }
+                peer.append(faiss_rate(gallery, probes))
+            rows.append(row)
+    peer.append(faiss_rate(gallery, probes))
+    record.add(
+        set=name,
+        method="faiss",
+        version=version("faiss-cpu"),
+        pairs_per_second=statistics.median(peer),
+        runs=[round(rate) for rate in peer],
+    )
+    for row in rows:
+        record.add(**row)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--real", type=Path, nargs="*", default=[], help="labelled .npz files")
+    parser.add_argument("--splicer", type=Path, help="the script that makes their distractors")
+    parser.add_argument("--output", type=Path, default=RESULTS / "search.json")
+    arguments = parser.parse_args()
+    record = Record(arguments.output)
+    for path in arguments.real:
+        measure(record, path.stem, *real_set(path, arguments.splicer))
+    for name, options in SYNTHETIC.items():
+        count = DISTRACTORS if options.get("rows", 20) == 20 else DISTRACTORS // 4
+        gallery = gpuiris.synth(count=count, duplicates=0, **options)
+        measure(
+            record, name, gallery, gpuiris.synth(count=4096, duplicates=0, visit=1, **options), None
+        )
+
+
+if __name__ == "__main__":
+    main()
