@@ -125,7 +125,7 @@ def test_a_local_cluster_is_private(here):
             (address.replace("tls", "tcp"), None),
             (address, distributed.Security.temporary()),
         ):
-            with pytest.raises(OSError, match="onnect|TLS"):
+            with pytest.raises(OSError, match=r"onnect|TLS"):
                 distributed.Client(target, security=security, timeout=1, set_as_default=False)
 
 

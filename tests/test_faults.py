@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -206,7 +207,7 @@ def test_signals_to_the_command(stop, here, small_segments):
 def test_readers_beside_a_live_writer_see_whole_snapshots(here, small_segments):
     arrays = people(2400, duplicates=0)
     gpuiris.enroll("g", part(arrays, slice(100)))
-    probes = part(arrays, slice(0, None, 50))
+    probes = part(arrays, slice(0, None, 25))
     turns, give_turn = os.pipe()
     if not (writer := os.fork()):
         try:
@@ -215,21 +216,20 @@ def test_readers_beside_a_live_writer_see_whole_snapshots(here, small_segments):
                 os.read(turns, 1)  # each change starts as a search does
                 gpuiris.enroll("g", part(arrays, slice(first, first + 100)))
                 gpuiris.remove("g", arrays["ids"][[first - 100, first - 50]])
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(0)
     sizes = set()
     while not os.waitpid(writer, os.WNOHANG)[0]:
         os.write(give_turn, b".")
         status = gpuiris.identify("g", probes, threshold=0.2, method="bloom").status.status
-        # The last append's two probes match, and perhaps the two before, if not yet removed.
-        found = np.flatnonzero(status == "match").tolist()
-        first = found[0] if found else 0
-        assert first % 2 == 0 and found in (
-            [],
-            [*range(first, first + 2)],
-            [*range(first, first + 4)],
-        )
-        sizes.add(first)
+        # Of each append's four probes, the second and fourth stay, and the others go together.
+        found = (status == "match").reshape(24, 4)
+        appends = found[:, 1].sum()
+        assert (found[:, :2] == found[:, 2:]).all() and found[:appends, 1].all()
+        assert not found[appends:].any() and not found[: max(appends - 2, 0), 0].any()
+        sizes.add(appends)
     assert len(sizes) > 5 and gpuiris.info("g", verify=True)["templates"] == 2400 - 46
 
 

@@ -90,10 +90,11 @@ def test_unstructured_codes_and_a_loose_threshold(here):
     random = np.random.default_rng(0)
     codes = _flips(random, 0.5)
     gpuiris.enroll("g", codes)
-    turned = [np.roll(code, random.integers(-16, 17), -1) for code in codes]
-    probes = turned ^ _flips(random, random.uniform(0.3, 0.41, (1500, 1, 1)))
-    kept, summary = recall(probes, threshold=0.4, least=1200)
-    assert kept >= 0.999 and summary["method_settings"]["groups"] == 33
+    rates = random.uniform(0.3, 0.41, (4, 1500, 1, 1))
+    noisy = np.concatenate([codes ^ _flips(random, rate) for rate in rates])
+    probes = np.array([np.roll(code, random.integers(-16, 17), -1) for code in noisy])
+    kept, summary = recall(probes, threshold=0.4, least=5000)
+    assert kept >= 0.999 and summary["workload"]["fraction"] < 0.25
     kept, summary = recall(probes[:50], threshold=0.487)
     assert kept == summary["workload"]["fraction"] == 1
 

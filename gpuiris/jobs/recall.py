@@ -85,7 +85,8 @@ def audit(probes: int, truth: Array, found: Iterable[Hits]) -> dict[str, Any]:
     """How many of the pairs `truth` (2, count) are among those `found`."""
 
     def keys(probe: Array, gallery: Array) -> Array:
-        return probe.astype(np.uint64) << 32 | gallery.astype(np.uint64)
+        joined: Array = probe.astype(np.uint64) << 32 | gallery.astype(np.uint64)
+        return joined
 
     wanted = np.unique(keys(*truth))
     kept = sum(int(np.isin(keys(hits.probe, hits.gallery), wanted).sum()) for hits in found)
