@@ -1,0 +1,97 @@
+"""The package as users get it: installed, imported, and run from the manual's examples."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, need
+from helpers import cli
+
+LAYERS = [
+    {"errors", "version"},
+    {"templates", "files", "progress"},
+    {"scores", "records", "texture", "threads"},
+    {"gallery", "formats", "backends"},
+    {"methods"},
+    {"jobs"},
+    {"synthetic", "evaluation"},
+    {"demonstration", "planning"},
+    {"__init__"},
+    {"cli"},
+    {"__main__"},
+]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_importing_is_light():
+    loaded = run(sys.executable, "-c", "import gpuiris.cli.commands, sys; print(*sys.modules)")
+    assert not {"cupy", "numba", "dask", "distributed", "matplotlib", "scipy"} & set(loaded.split())
+
+
+def test_imports_point_down():
+    height = {name: number for number, layer in enumerate(LAYERS) for name in layer}
+    for path in (ROOT / "gpuiris").rglob("*.py"):
+        own = path.relative_to(ROOT / "gpuiris").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "gpuiris":
+                other = f"{node.module}.__init__".split(".")[1]
+                assert other == own or height[other] < height[own], (path, node.module)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, here):
+    need(shutil.which("git"), "git")
+    shutil.copytree(ROOT, "copy", ignore=shutil.ignore_patterns(".*", "__pycache__", "demo"))
+    pip = [sys.executable, "-m", "pip", "-q"]
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "./copy")
+        target = next(here.glob("*.whl"))
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*author, "commit", "-m", "copy"]):
+            run("git", *command, cwd="copy")
+        target = f"git+file://{here}/copy"
+    run(*pip, "install", "--no-deps", "--target", "site", target)
+    shutil.rmtree("copy")
+    installed = {"env": os.environ | {"PYTHONPATH": str(here / "site")}}
+    script = "from gpuiris.backends.cuda.launch import *; print(kernel_folder(), kernel_source('pairs'))"
+    printed = run(sys.executable, "-c", script, **installed)
+    assert printed.startswith(str(here / "site/gpuiris/_kernels")) and "score_pairs" in printed
+    printed = run("site/bin/gpuiris", "demo", "demo", "--count", "2000", **installed)
+    assert re.search(r"exhaustive\s+10\s+10\s+0\s", printed)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
+def test_the_manuals_examples(page, here):
+    """Blocks marked `console` or `python` run in order, in one folder."""
+    blocks = re.findall(r"```(console|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    for language, text in blocks:
+        if language == "python":
+            run(sys.executable, "-c", text)
+        for line in re.findall(r"^\$ gpuiris ([^#\n]*)", text, re.MULTILINE):
+            cli(*line.split())
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_doctor_and_plain_errors(here):
+    assert re.fullmatch(r"cuda: .+\ncpu: works.+\nnumpy: works.+\n", cli("doctor").stdout)
+    assert "is not a gallery" in cli("info", "absent", ok=False).stderr
+    assert "No such file" in cli("run", "absent.toml", ok=False).stderr
+    assert "NAME=VALUE" in cli("index", "absent", "--set", "height", ok=False).stderr
+    assert not list(Path().iterdir())
