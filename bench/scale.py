@@ -16,6 +16,7 @@ import numpy as np
 from bench.harness import RESULTS, Record, command
 
 SEED = 77
+MILLION = 1_000_000
 
 
 def _run(record: Record, task: str, *arguments: Any, **facts: Any) -> None:
@@ -86,24 +87,27 @@ def workers(record: Record) -> None:
         record.add(task="exhaustive dedup", templates=60_000, on=name, **asdict(timing))
 
 
+def _more_people(step: int) -> str:
+    """Another million, made far faster than by `synth`: each row takes a turn of its own."""
+    with np.load("t.npz") as first:
+        codes, random = first["codes"], np.random.default_rng(step)
+        for row, turn in enumerate(random.permutation(codes.shape[2])[: codes.shape[1]]):
+            codes[:, row] = np.roll(codes[:, row], turn, axis=-1)
+        np.savez(f"t{step}.npz", codes=codes, masks=first["masks"], columns=first["columns"])
+    return f"t{step}.npz"
+
+
 def large(record: Record) -> None:
     """The gallery grows by appends, and is searched at each size."""
     probes, size = {"exhaustive": _probes(128), "cascade": _probes(2048)}, 0
-    for step, count in enumerate((1_000_000, 1_500_000, 2_500_000)):
-        size += count
-        _run(
-            record,
-            "synth",
-            "synth",
-            "t.npz",
-            "--count",
-            count,
-            "--seed",
-            SEED + step,
-            templates=count,
-        )
-        _run(record, "enroll", "enroll", "g", "t.npz", added=count, templates=size)
-        Path("t.npz").unlink()
+    _run(record, "synth", "synth", "t.npz", "--count", MILLION, "--seed", SEED, templates=MILLION)
+    for steps in ([], [1], [2, 3, 4]):
+        files = [_more_people(step) for step in steps] or ["t.npz"]
+        size += MILLION * len(files)
+        os.sync()
+        _run(record, "enroll", "enroll", "g", *files, added=MILLION * len(files), templates=size)
+        for step in steps:
+            Path(f"t{step}.npz").unlink()
         _run(record, "index", "index", "g", "--method", "cascade", templates=size)
         for method, file in probes.items():
             line = ("identify", "g", file, "-o", "h.csv", "--overwrite", "--method", method)

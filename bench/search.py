@@ -27,7 +27,7 @@ Arrays = dict[str, Any]
 
 DISTRACTORS = 100_000
 FAISS_PROBES = 32
-COMMAND_SECONDS = 25
+COMMAND_SECONDS = 20
 DIALS: list[tuple[str, dict[str, Any]]] = [
     ("cascade", {}),
     ("cascade", {"recall": 0.99}),
@@ -119,7 +119,7 @@ def measure(
                 "identified_kept": len({m[0] for m in found}),
             }
             row["estimated_miss_rate"] = result.summary["estimated_misses"]["rate"]
-            if strangers and settings.keys() <= {"top"}:
+            if strangers and (not settings or method == "exhaustive"):
                 count = int(COMMAND_SECONDS * rate / size)
                 batch = _rows(_joined(probes, strangers(count)), slice(count))
                 np.savez(folder / "batch.npz", **batch)

@@ -3,6 +3,8 @@
 from gpuiris.backends import doctor
 from gpuiris.demonstration import demo
 from gpuiris.errors import GpuirisError
+from gpuiris.evaluation.forest import Forest
+from gpuiris.evaluation.run import evaluate
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
 from gpuiris.jobs.dedup import Deduplication, dedup, recluster
@@ -11,6 +13,7 @@ from gpuiris.jobs.indexing import index
 from gpuiris.jobs.jobfile import run
 from gpuiris.jobs.settings import Settings
 from gpuiris.jobs.upkeep import Enrolment, enroll, info, remove
+from gpuiris.planning import plan
 from gpuiris.progress import show_progress
 from gpuiris.synthetic import synth
 from gpuiris.version import VERSION as __version__
@@ -18,6 +21,7 @@ from gpuiris.version import VERSION as __version__
 __all__ = [
     "Deduplication",
     "Enrolment",
+    "Forest",
     "Gallery",
     "GpuirisError",
     "Identification",
@@ -28,9 +32,11 @@ __all__ = [
     "demo",
     "doctor",
     "enroll",
+    "evaluate",
     "identify",
     "index",
     "info",
+    "plan",
     "recluster",
     "remove",
     "run",

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from gpuiris.errors import OutputError
+from gpuiris.evaluation.run import evaluate
 from gpuiris.files import PathLike
 from gpuiris.formats.tables import Table
 from gpuiris.jobs.dedup import dedup
@@ -49,5 +50,13 @@ def demo(folder: PathLike, count: int = 20_000, backend: str = "auto") -> Table:
                 summary["search_seconds"],
             )
         )
+    log.info("Evaluating the methods on labelled captures of other people")
+    labelled = synth(count=min(count, 6000), captures=3, duplicates=0, seed=1)
+    evaluate(
+        labelled,
+        distractors=folder / "templates.npz",
+        output=folder / "evaluation",
+        backend=backend,
+    )
     names = ("method", "planted", "found", "false", "workload", "seconds")
     return Table(**dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True)))

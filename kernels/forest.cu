@@ -9,7 +9,7 @@ constexpr int SQUARE = 4;                    // a warp compares 4 probes with 4 
 // One thread makes one filter of nodes [templates][shift_count], which start as zeros.
 extern "C" __global__ void bloom_transform(const u8* codes, const u8* masks, int templates, int template_bytes,
                                            int columns, const int* bands, int band_count, int height, int width,
-                                           const int* shifts, int shift_count, int words, int filters,
+                                           int extremes, const int* shifts, int shift_count, int words, int filters,
                                            u32* nodes) {
   const int blocks = (columns + width - 1) / width, row_bytes = (columns + 7) / 8;
   const i64 node = thread_number() / filters;
@@ -27,7 +27,7 @@ extern "C" __global__ void bloom_transform(const u8* codes, const u8* masks, int
       value |= (codes[at] >> (7 - column % 8) & 1) << digit;
       valid += masks[at] >> (7 - column % 8) & 1;
     }
-    if (2 * valid < height || (height >= 3 && (value == 0 || value == (1 << height) - 1))) continue;
+    if (2 * valid < height || (!extremes && (value == 0 || value == (1 << height) - 1))) continue;
     const u32 bit = 1u << value % 32, before = out[value / 32 * filters];
     out[value / 32 * filters] = before | bit;
     size += !(before & bit);
@@ -89,9 +89,10 @@ extern "C" __global__ void score_roots(const u32* probes, int probe_nodes, const
 }
 
 // One warp picks one probe's `count` best trees from scores [probes][shift_count][trees], into
-// chosen and places [probes][count]. A lane reads back only what it wrote to best [probes][trees].
+// chosen, places and similarities [probes][count]. A lane reads back only what it wrote to best
+// [probes][trees].
 extern "C" __global__ void select_roots(const int* scores, int probes, int shift_count, int trees, int count,
-                                        int* best, int* chosen, int* places) {
+                                        int* best, int* chosen, int* places, int* similarities) {
   const i64 probe = thread_number() / 32;
   if (probe >= probes) return;
   const int lane = lane_number();
@@ -121,27 +122,42 @@ extern "C" __global__ void select_roots(const int* scores, int probes, int shift
       int place = 0;
       while (scores[(i64)place * trees + tree] != score) place++;
       const i64 slot = probe * count + written + __popc(taken & earlier);
-      chosen[slot] = tree, places[slot] = place;
+      chosen[slot] = tree, places[slot] = place, similarities[slot] = score;
     }
     ties_left -= __popc(ties), written += __popc(taken);
   }
 }
 
-// One warp makes one descent through nodes [trees][2 * leaves - 2]. Counting the root as 1, node
-// n has the children 2n and 2n + 1, and is stored at n - 2.
+// One warp makes one descent through nodes [trees][2 * leaves - 2], from selected [3][descents] to
+// ends [4][descents]. Counting the root as 1, node n has the children 2n and 2n + 1, and is stored
+// at n - 2. See Descent in backends/protocol.py. All lanes of a warp take the same branches.
 extern "C" __global__ void descend(const u32* probes, int shift_count, const u32* nodes, int leaves, int words,
-                                   int filters, const int* chosen, const int* places, int count, int descents,
-                                   int* reached) {
-  const i64 descent = thread_number() / 32, size = (words + 1) * filters;
+                                   int filters, const int* selected, int count, int descents, int quick,
+                                   int ordered, int enough, int leap, int* ends) {
+  const i64 descent = thread_number() / 32, size = (words + 1) * filters, plane = descents;
   if (descent >= descents) return;
-  const u32* const own[1] = {probes + (descent / count * shift_count + places[descent]) * size};
-  nodes += (i64)chosen[descent] * (2 * leaves - 2) * size;
-  int node = 1;
-  while (node < leaves) {
-    const u32* const children[2] = {nodes + (2 * node - 2) * size, nodes + (2 * node - 1) * size};
-    int similarity[1][2];
-    compare(own, children, words, filters, similarity);
-    node = 2 * node + (similarity[0][1] > similarity[0][0]);
+  const u32* const own[1] = {probes + (descent / count * shift_count + selected[plane + descent]) * size};
+  nodes += (i64)selected[descent] * (2 * leaves - 2) * size;
+  int node = 1, similarity = selected[2 * plane + descent], compared = 0, gain = 0;
+  auto similarity_of = [&](int child) {
+    const u32* const theirs[1] = {nodes + (child - 2) * size};
+    int result[1][1];
+    compare(own, theirs, words, filters, result);
+    compared++;
+    return result[0][0];
+  };
+  while (0 < node && node < leaves && similarity < enough && gain < leap) {
+    const int before = similarity;
+    const bool hasty = quick && before >= 0;
+    similarity = similarity_of(node *= 2);
+    if (!hasty || similarity < before) {
+      const int right = similarity_of(node + 1);
+      if (hasty || right > similarity) node++, similarity = right;
+    }
+    if (before >= 0 && similarity - before > gain) gain = similarity - before;
+    if (ordered && similarity < before) node = 0;
   }
-  if (lane_number() == 0) reached[descent] = node - leaves;
+  if (lane_number()) return;
+  ends[descent] = node, ends[plane + descent] = similarity;
+  ends[2 * plane + descent] = compared, ends[3 * plane + descent] = gain;
 }

@@ -1,6 +1,7 @@
 """The definitions, written as directly as possible, in exact arithmetic."""
 
 from fractions import Fraction
+from math import inf
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def all_pairs(probes, gallery, max_shift, normalised):
     return {pair: result for pair, result in results.items() if result}
 
 
-def bloom_filters(code, mask, height, width, bands):
+def bloom_filters(code, mask, height, width, bands, extremes=False):
     """One set of column values for each block."""
     filters = []
     for top in bands:
@@ -52,7 +53,7 @@ def bloom_filters(code, mask, height, width, bands):
                 for column in columns
                 if 2 * mask[top : top + height, column].sum() >= height
             }
-            filters.append(values - {0, 2**height - 1} if height >= 3 else values)
+            filters.append(values if extremes else values - {0, 2**height - 1})
     return filters
 
 
@@ -68,11 +69,25 @@ def union(nodes):
     return [set().union(*filters) for filters in zip(*nodes, strict=True)]
 
 
-def descend(probe, leaves):
-    """Algorithm 4.1, toward the more similar child."""
-    if len(leaves) == 1:
-        return 0
-    half = len(leaves) // 2
-    if similarity(probe, union(leaves[half:])) > similarity(probe, union(leaves[:half])):
-        return half + descend(probe, leaves[half:])
-    return descend(probe, leaves[:half])
+def descend(probe, leaves, previous, quick=False, ordered=False, enough=inf, leap=inf):
+    """Algorithms 4.1 and 5.2 and the acceptances of section 5.3, in similarities.
+
+    Returns the node reached, its similarity, the comparisons and the largest gain of a step.
+    """
+    node, comparisons, gain = 1, 0, 0
+    while len(leaves) > 1 and gain < leap and (previous is None or previous < enough):
+        halves = leaves[: len(leaves) // 2], leaves[len(leaves) // 2 :]
+        left, right = (similarity(probe, union(half)) for half in halves)
+        if quick and previous is not None:
+            side = 0 if left >= previous else 1
+            comparisons += 1 + side
+        else:
+            side = 1 if right > left else 0
+            comparisons += 2
+        node, leaves, current = 2 * node + side, halves[side], (left, right)[side]
+        if previous is not None:
+            gain = max(gain, current - previous)
+            if ordered and current < previous:
+                return [0, current, comparisons, gain]
+        previous = current
+    return [node, previous, comparisons, gain]

@@ -11,7 +11,7 @@ from helpers import as_dict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuiris.backends.protocol import LEVELS, FilterShape, Patterns
+from gpuiris.backends.protocol import LEVELS, NEVER, UNKNOWN, Descent, FilterShape, Patterns
 from gpuiris.backends.reference import NumpyBackend
 from gpuiris.methods.bloom import Bloom
 from gpuiris.scores import NO_BAR, Scoring
@@ -46,7 +46,7 @@ def scan(backend, probes, gallery, rows, scoring, bars, group):
 @settings(max_examples=50)
 @given(
     seeds,
-    st.sampled_from([(0, 3), (3, 0), (1, 1), (2, 9), (7, 12), (9, 104)]),
+    st.sampled_from([(0, 3), (3, 0), (1, 1), (2, 9), (7, 12), (9, 104), (101, 9)]),
     st.integers(1, 5),
     st.integers(1, 70),
     st.integers(0, 9),
@@ -153,13 +153,13 @@ def test_screen(backend, seed, count, rows, vectors):
 )
 def test_forest(backend, seed, height, width, columns, leaves, count):
     codes, masks = bits(seed, count + 5, 10, columns)
-    method, shifts = Bloom(height, width, 2, leaves, 1.0), np.array([0, -3, 3])
+    method, shifts = Bloom(height, width, 2, seed % 2, leaves=leaves), np.array([0, -3, 3])
     shape = method.shape(Geometry(10, columns))
-    assert shape == FilterShape(Geometry(10, columns), height, width, (0, 10 - height))
+    assert shape == FilterShape(Geometry(10, columns), height, width, (0, 10 - height), seed % 2)
 
     def filters(row, shift=0):
         turned = (np.roll(array[row], shift, axis=-1) for array in (codes, masks))
-        return oracle.bloom_filters(*turned, height, width, shape.bands)
+        return oracle.bloom_filters(*turned, height, width, shape.bands, shape.extremes)
 
     forest = method.build(Templates.pack(codes[5:], masks[5:]), backend)
     probes = backend.bloom_filters(Templates.pack(codes[:5], masks[:5]), shape, shifts)
@@ -173,16 +173,23 @@ def test_forest(backend, seed, height, width, columns, leaves, count):
     trees = [stored[first : first + leaves] for first in range(0, count, leaves)]
     wanted = 1 + seed % len(trees)
     selected = backend.select_roots(probes, forest["roots"], len(trees), wanted)
-    reached = backend.descend(probes, forest["nodes"], selected)
+    starts, random = selected.copy(), np.random.default_rng(seed)
+    starts[2, 0] = UNKNOWN
+    stops = (int(random.choice([NEVER, share * (shape.filters << 16)])) for share in (0.5, 0.06))
+    rules = [Descent(), Descent(*(random.random(2) < 0.6).tolist(), *stops)]
+    ends = [backend.descend(probes, forest["nodes"], starts, rule) for rule in rules]
     roots = list(map(oracle.union, trees))
     for probe in range(5):
         own = [filters(probe, shift) for shift in shifts]
         scores = [[oracle.similarity(turned, root) for turned in own] for root in roots]
         best = sorted(sorted(range(len(trees)), key=lambda tree: -max(scores[tree]))[:wanted])
         places = [scores[tree].index(max(scores[tree])) for tree in best]
-        assert selected[:, probe].tolist() == [best, places]
-        descents = zip(best, places, strict=True)
-        assert reached[probe].tolist() == [oracle.descend(own[p], trees[t]) for t, p in descents]
+        assert selected[:, probe].tolist() == [best, places, [max(scores[tree]) for tree in best]]
+        for rule, found in zip(rules, ends, strict=True):
+            assert found[:, probe].T.tolist() == [
+                oracle.descend(own[place], trees[tree], None if root == UNKNOWN else root, *rule)
+                for tree, place, root in starts[:, probe].T
+            ]
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="chooses among x86 instruction sets")

@@ -63,7 +63,7 @@ def test_the_self_check_runs_every_kernel():
         ("wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"),
         ("lane / 16 * 4", "lane / 8 % 2 * 4"),
         ("d <= cuts", "d < cuts"),
-        ("similarity[0][1] > similarity[0][0]", "similarity[0][1] < similarity[0][0]"),
+        ("right > similarity", "right < similarity"),
     ],
 )
 def test_a_broken_kernel_stops_the_run(right, wrong, monkeypatch):

@@ -64,7 +64,9 @@ def test_installed_outside_the_checkout(source, here):
     run(*pip, "install", "--no-deps", "--target", "site", target)
     shutil.rmtree("copy")
     installed = {"env": os.environ | {"PYTHONPATH": str(here / "site")}}
-    script = "from gpuiris.backends.cuda.launch import *; print(kernel_folder(), kernel_source('pairs'))"
+    script = (
+        "from gpuiris.backends.cuda.launch import *; print(kernel_folder(), kernel_source('pairs'))"
+    )
     printed = run(sys.executable, "-c", script, **installed)
     assert printed.startswith(str(here / "site/gpuiris/_kernels")) and "score_pairs" in printed
     printed = run("site/bin/gpuiris", "demo", "demo", "--count", "2000", **installed)

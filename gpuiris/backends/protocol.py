@@ -5,13 +5,14 @@ for as long as the array lives. Rows that a call does not name are never used.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gpuiris.scores import Hits, Scoring
 from gpuiris.templates import Array, Geometry, Templates
 
 SIMILARITY_SCALE = 1 << 17
 FILTER_GROUP = 16
+UNKNOWN, NEVER = -1, (1 << 31) - 1  # similarities
 
 LEVELS = 8
 MAX_CHOSEN_BITS = 2047
@@ -25,7 +26,7 @@ class FilterShape:
     Each band of `height` rows, starting at a row in `bands`, is cut into blocks of `width`
     columns, and each block gives one filter of 2^height bits. A column sets the bit whose number
     it spells, with its top row as the least significant digit. Left out are columns with more
-    than half their bits masked and, from a height of 3, those of all zeros or all ones.
+    than half their bits masked and, unless `extremes`, those of all zeros or all ones.
 
     A *node* is uint32 (words + 1, filters): one filter in each column, its size in the last row.
     """
@@ -34,20 +35,40 @@ class FilterShape:
     height: int
     width: int
     bands: tuple[int, ...]
+    extremes: bool = False
 
     @property
     def blocks(self) -> int:
         return -(-self.geometry.columns // self.width)
 
     @property
+    def filters(self) -> int:
+        return len(self.bands) * self.blocks
+
+    @property
     def node_shape(self) -> tuple[int, int]:
         """With empty filters added to fill a whole number of vectors."""
-        filters = -(-len(self.bands) * self.blocks // FILTER_GROUP) * FILTER_GROUP
+        filters = -(-self.filters // FILTER_GROUP) * FILTER_GROUP
         return max(1, (1 << self.height) // 32) + 1, filters
 
     @property
     def bits(self) -> int:
-        return len(self.bands) * self.blocks << self.height
+        return self.filters << self.height
+
+
+class Descent(NamedTuple):
+    """How to go down a tree. The plain way takes the more similar child, or the left in a tie.
+
+    `quick` takes the left child if it is at least as similar as its parent, and else the right.
+    `ordered` gives up when a step loses similarity. A descent stops short once the similarity
+    reaches `enough`, or one step gains `leap`. Where the root's similarity is unknown, the first
+    step is a plain one.
+    """
+
+    quick: bool = False
+    ordered: bool = False
+    enough: int = NEVER
+    leap: int = NEVER
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,12 +115,13 @@ class Backend(Protocol):
         The *similarity* of two nodes sums, over their filters a and b, the whole part of
         float32(|a & b| * SIMILARITY_SCALE) / float32(max(|a| + |b|, 1)). A probe's similarity is
         that of its first best shift, and ties go to the earlier tree. Returns int32
-        (2, probes, count): the trees in rising order, and for each the place of that shift.
+        (3, probes, count): the trees in rising order, the place of that shift, and the similarity.
         """
 
-    def descend(self, probes: Array, nodes: Array, selected: Array) -> Array:
-        """The leaf (probes, count) that each descent of `select_roots`' result ends at.
+    def descend(self, probes: Array, nodes: Array, selected: Array, rule: Descent) -> Array:
+        """For each of `selected`, as int32 (4, probes, count): the node that its descent ends at
+        (0 if it gave up), that node's similarity, the comparisons made, and a step's largest gain.
 
-        `nodes` is (trees, 2 * leaves - 2, *node_shape): each tree below its root, level by
-        level. A descent takes the more similar child, or the left one in a tie.
+        The root is node 1, and n has the children 2n and 2n + 1. `nodes` is (trees,
+        2 * leaves - 2, *node_shape), with node n at n - 2. A root's similarity may be `UNKNOWN`.
         """

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuiris.backends.protocol import SIMILARITY_SCALE, FilterShape, Patterns
+from gpuiris.backends.protocol import SIMILARITY_SCALE, UNKNOWN, Descent, FilterShape, Patterns
 from gpuiris.scores import Hits, Scoring
 from gpuiris.templates import Array, Templates, count_bits, spans
 
@@ -112,7 +112,7 @@ class NumpyBackend:
             codes, masks = templates[some].unpack()
             values = (codes[:, band_rows] * digits).sum(axis=2, dtype=np.uint32)
             usable = 2 * masks[:, band_rows].sum(axis=2) >= shape.height
-            if shape.height >= 3:
+            if not shape.extremes:
                 usable &= (values != 0) & (values != digits.sum())
             template, band, column = np.nonzero(usable)
             value = values[usable]
@@ -124,21 +124,29 @@ class NumpyBackend:
         return nodes
 
     def select_roots(self, probes: Array, roots: Array, trees: int, count: int) -> Array:
-        selected = np.empty((2, len(probes), count), np.int32)
+        selected = np.empty((3, len(probes), count), np.int32)
         for row, probe in enumerate(probes):
             similarity = np.array([_similarity(shifted, roots[:trees]) for shifted in probe])
             best = np.sort(np.argsort(-similarity.max(axis=0), kind="stable")[:count])
-            selected[:, row] = best, similarity[:, best].argmax(axis=0)
+            selected[:, row] = best, similarity[:, best].argmax(0), similarity[:, best].max(0)
         return selected
 
-    def descend(self, probes: Array, nodes: Array, selected: Array) -> Array:
+    def descend(self, probes: Array, nodes: Array, selected: Array, rule: Descent) -> Array:
         leaves = nodes.shape[1] // 2 + 1
-        reached = np.empty(selected.shape[1:], np.int32)
-        for row, (probe, trees, places) in enumerate(zip(probes, *selected, strict=True)):
-            node = np.ones(len(trees), np.int64)  # the root is 1, and n has children 2n and 2n + 1
+        ends = np.zeros((4, *selected.shape[1:]), np.int32)
+        ends[0], ends[1] = 1, selected[2]
+        for row, (probe, trees, places) in enumerate(zip(probes, *selected[:2], strict=True)):
+            node, similarity, compared, gain = ends[:, row]
             for _ in range(leaves.bit_length() - 1):
-                left = _similarity(probe[places], nodes[trees, 2 * node - 2])
-                right = _similarity(probe[places], nodes[trees, 2 * node - 1])
-                node = 2 * node + (right > left)
-            reached[row] = node - leaves
-        return reached
+                on = np.flatnonzero((node > 0) & (similarity < rule.enough) & (gain < rule.leap))
+                left, right = (
+                    _similarity(probe[places[on]], nodes[trees[on], 2 * node[on] - 2 + side])
+                    for side in (0, 1)
+                )
+                before, known = similarity[on], similarity[on] != UNKNOWN
+                go_right = np.where(known & rule.quick, left < before, right > left)
+                compared[on] += 2 - (known & rule.quick & ~go_right)
+                similarity[on] = np.where(go_right, right, left)
+                gain[on] = np.maximum(gain[on], known * (similarity[on] - before))
+                node[on] = (2 * node[on] + go_right) * ~((similarity[on] < before) & rule.ordered)
+        return ends

@@ -1,6 +1,5 @@
 """The commands. Each one's parameters are named as those of the library's verb."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +10,7 @@ import gpuiris
 from gpuiris.cli import options as o
 from gpuiris.cli import reports
 from gpuiris.jobs.jobfile import run_steps
+from gpuiris.jobs.settings import assignments, parse_number
 from gpuiris.methods import METHODS
 
 # A traceback with local variables would print templates.
@@ -38,9 +38,9 @@ def demo(
     count: Annotated[int, Option(help="Templates to generate.")] = 20_000,
     backend: o.Backend = None,
 ) -> None:
-    """Generate templates, enrol them, and de-duplicate them with each method."""
+    """Generate templates, enrol them, de-duplicate them with each method, and evaluate those."""
     reports.table(gpuiris.demo(**o.given(locals())))
-    print(f"See {folder / 'exhaustive' / 'duplicates.csv'} and the files beside it.")
+    print(f"See {folder / 'exhaustive/duplicates.csv'} and {folder / 'evaluation/report.html'}.")
 
 
 @app.command()
@@ -71,6 +71,9 @@ def enroll(
     encoder: o.Encoder = None,
     skip_bad: o.SkipBad = False,
     allow_mismatch: o.AllowMismatch = False,
+    min_valid: Annotated[
+        float, Option(help="List and leave out records with no larger share of valid bits.")
+    ] = 0.0,
 ) -> None:
     """Create a gallery or append to it, all or nothing."""
     keywords = o.given(locals())
@@ -92,11 +95,7 @@ def info(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Describe a gallery."""
-    described = gpuiris.info(gallery, verify)
-    if as_json:
-        print(json.dumps(described, indent=1))
-    else:
-        reports.fields(described)
+    (reports.as_json if as_json else reports.fields)(gpuiris.info(gallery, verify))
 
 
 @app.command()
@@ -191,6 +190,67 @@ def recluster(
 
 
 @app.command()
+def evaluate(
+    inputs: o.Inputs,
+    output: o.RunPath,
+    methods: Annotated[
+        list[str] | None,
+        Option("--method", help="NAME or NAME:SETTING=VALUE,...; may be repeated. Default: all."),
+    ] = None,
+    sweep: Annotated[
+        list[str] | None, Option(help="Try each value of a setting.", metavar="NAME=V1,V2")
+    ] = None,
+    distractors: Annotated[
+        Path | None, Option(help="Templates of other people, to enrol too.")
+    ] = None,
+    enrolled: Annotated[
+        int | None, Option(help="The gallery's size, filled up with distractors.")
+    ] = None,
+    merge_labels: Annotated[
+        bool, Option("--merge-labels", help="Make one eye of those that match across labels.")
+    ] = False,
+    seed: Annotated[int, Option(help="Decides the split.")] = 0,
+    skip_bad: o.SkipBad = False,
+    overwrite: o.Overwrite = False,
+    backend: o.Backend = None,
+    max_shift: o.MaxShift = None,
+    score: o.Score = None,
+    threshold: o.Threshold = None,
+    fpir: o.Fpir = None,
+) -> None:
+    """Compare methods with exhaustive search on labelled templates."""
+    keywords = o.given(locals())
+    swept = assignments(sweep or ())
+    keywords["sweep"] = {name: [parse_number(x) for x in swept[name].split(",")] for name in swept}
+    reports.evaluation(gpuiris.evaluate(*keywords.pop("inputs"), **keywords))
+    print(f"See {output / 'report.html'}.")
+
+
+@app.command()
+def plan(
+    templates: Annotated[
+        int, Argument(help="The size of the gallery: two for each person, as a rule.")
+    ],
+    sample: Annotated[
+        Path | None, Option(help="A gallery or file from your encoder. Default: synthetic.")
+    ] = None,
+    rows: Annotated[int, Option(help="Of the synthetic sample.")] = 20,
+    columns: Annotated[int, Option(help="Of the synthetic sample.")] = 512,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    backend: o.Backend = None,
+    max_shift: o.MaxShift = None,
+    score: o.Score = None,
+    threshold: o.Threshold = None,
+    fpir: o.Fpir = None,
+    options: o.Set = None,
+) -> None:
+    """Recommend settings for a gallery size, and predict each method's memory and time."""
+    keywords = o.given(locals())
+    show = reports.as_json if keywords.pop("as_json") else reports.plan
+    show(gpuiris.plan(**keywords))
+
+
+@app.command()
 def run(
     job: Annotated[Path, Argument(help="A TOML job file.")],
     var: Annotated[
@@ -198,7 +258,7 @@ def run(
     ] = None,
 ) -> None:
     """Run the steps of a job file."""
-    for command, result in run_steps(job, o.assignments(var)):
+    for command, result in run_steps(job, assignments(var or ())):
         reports.BY_COMMAND[command](result)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from gpuiris.backends import BACKENDS
-from gpuiris.errors import InputError
+from gpuiris.jobs.settings import parse_options
 from gpuiris.methods import METHODS
 
 
@@ -64,21 +64,9 @@ Workers = Annotated[int | None, _search("Start a private dask cluster of this ma
 Scheduler = Annotated[str | None, _search("Use the dask cluster at this address.")]
 
 
-def assignments(texts: list[str] | None) -> dict[str, str]:
-    for text in texts or ():
-        if "=" not in text:
-            raise InputError(f"{text!r} must be written NAME=VALUE.")
-    return dict(text.split("=", 1) for text in texts or ())
-
-
 def given(parameters: dict[str, Any]) -> dict[str, Any]:
     """A command's parameters as the library's keywords, less those left out."""
     keywords = {name: value for name, value in parameters.items() if value is not None}
-    if options := assignments(keywords.pop("options", None)):
-        try:
-            keywords["options"] = {
-                name: int(x) if x.isdigit() else float(x) for name, x in options.items()
-            }
-        except ValueError as error:
-            raise InputError(f"--set takes numbers: {error}.") from None
+    if "options" in keywords:
+        keywords["options"] = parse_options(keywords["options"])
     return keywords

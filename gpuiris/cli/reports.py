@@ -1,9 +1,12 @@
 """What each command prints when it has finished."""
 
+import json
+import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpuiris import Deduplication, Enrolment, Identification, Table
+from gpuiris import Deduplication, Enrolment, Identification
 
 
 def _skipped(skipped: Iterable[tuple[str, str]]) -> None:
@@ -71,13 +74,109 @@ def fields(values: dict[str, Any]) -> None:
         print(f"{name}: {value}")
 
 
-def table(result: Table) -> None:
-    import rich.table
+def as_json(values: dict[str, Any]) -> None:
+    print(json.dumps(values, indent=1))
 
-    shown = rich.table.Table(*result.columns, box=None)
-    for row in result:
-        shown.add_row(*(f"{x:.3g}" if isinstance(x, float) else str(x) for x in row.values()))
-    rich.print(shown)
+
+def table(rows: Iterable[dict[str, Any]]) -> None:
+    """The first column wraps where the terminal is narrow. A pipe gets whole lines."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    listed = list(rows)
+    first, *others = listed[0]
+    columns = (Column(name, justify="right", no_wrap=True) for name in others)
+    shown = Table(Column(first, overflow="fold"), *columns, box=None)
+    for row in listed:
+        shown.add_row(
+            *(
+                "" if x is None else f"{x:.3g}" if isinstance(x, float) else str(x)
+                for x in row.values()
+            )
+        )
+    Console(markup=False, width=None if sys.stdout.isatty() else 250).print(shown)
+
+
+def evaluation(results: dict[str, Any]) -> None:
+    for error in results["label_errors"][:20]:
+        eyes = (
+            f"{subject!r} {eye}".strip()
+            for subject, eye in zip(error["subjects"], error["eyes"], strict=True)
+        )
+        print(f"Probable label error: {' matches '.join(eyes)}, at {error['score']:.3f}")
+    codes = results["verification"]["codes"]
+    print(", ".join(f"{count:,} {name}" for name, count in results["split"].items()))
+    print(f"Verification: EER {codes['eer']:.2%}, d' {codes['d_prime']:.2f}")
+
+    def row(method: dict[str, Any]) -> dict[str, Any]:
+        marks = {fpir: "" if enough else "*" for fpir, enough in method["fpir_supported"].items()}
+        return {
+            "method": method["label"],
+            **{
+                f"TP{100 * float(fpir):g}": f"{method['tpir'][fpir]:.2%}{marks[fpir]}"
+                for fpir in ("0", "0.001")
+            },
+            "hit": f"{method['hit_rate']:.2%}",
+            "penetration": method["penetration_rate"],
+            "F": method["workload_fraction"],
+            "probes/s": f"{method['probes_per_second']:,.0f}",
+        }
+
+    table(map(row, results["methods"]))
+    print("TPx is the TPIR at an FPIR of x%. *: too few impostor probes to support that rate.")
+
+
+def _size(count: float) -> str:
+    power = min(5, int(math.log10(max(count, 1)) // 3))
+    return f"{count / 1000**power:.3g} {' kMGTP'[power].strip()}B"
+
+
+def _span(seconds: float) -> str:
+    units = (("years", 31_557_600), ("days", 86_400), ("h", 3600), ("min", 60), ("s", 1))
+    name, size = next((unit for unit in units if seconds >= 2 * unit[1]), ("ms", 0.001))
+    return f"{seconds / size:,.1f} {name}"
+
+
+def plan(made: dict[str, Any]) -> None:
+    source = (
+        f"a sample of {made['sample']:,}"
+        if made["sample"]
+        else "synthetic templates; pass --sample for yours"
+    )
+    print(f"{made['templates']:,} templates of {made['geometry']}, planned from {source}.")
+    print(f"Backend: {made['backend']}\nThreshold: {made['threshold']}\n")
+    table(
+        {
+            "method": method["method"],
+            "disk": _size(method["disk_bytes"]),
+            "memory": _size(method["memory_bytes"]),
+            "pairs/s": f"{method['pairs_per_second']:,.0f}",
+            "a probe": _span(method["seconds_per_probe"]),
+            "dedup": _span(method["dedup_seconds"]),
+        }
+        for method in made["methods"]
+    )
+    print("Rates were measured on a small gallery; the times are calculated from them, and hold")
+    print(f"while the index fits in memory. Recommended: --method {made['recommended']}\n")
+    print("Bloom forests by the thesis's model. `index` builds the first.")
+    names = {
+        "H": "height",
+        "W": "width",
+        "leaves": "leaves",
+        "epsilon": "epsilon",
+        "theta": "theta",
+    }
+    names |= {"measured": "measured_theta", "Hellinger": "hellinger", "F": "fraction"}
+    table(
+        {short: forest[name] for short, name in names.items()}
+        | {
+            f"C {equation}": float(x)
+            for equation, x in zip(
+                ("5.1", "5.2", "5.3"), forest["comparisons"].values(), strict=True
+            )
+        }
+        for forest in made["forests"]
+    )
 
 
 BY_COMMAND: dict[str, Callable[[Any], None]] = {

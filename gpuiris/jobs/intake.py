@@ -7,10 +7,12 @@ import numpy as np
 from gpuiris.errors import InputError
 from gpuiris.formats.inputs import Input, find_sources
 from gpuiris.gallery import Gallery
-from gpuiris.progress import track
+from gpuiris.progress import log, track
 from gpuiris.records import Records, failed_encodings, quoted
 from gpuiris.templates import Templates
 from gpuiris.texture import SAMPLE, Texture
+
+MAX_IN_MEMORY = 2_000_000
 
 
 class Intake:
@@ -93,3 +95,16 @@ class Intake:
                     advance(len(records))
                     yield source.name, records
                 first_number += first
+
+
+def read_records(
+    inputs: Iterable[Input], skip_bad: bool = False, most: int = MAX_IN_MEMORY
+) -> Records:
+    """Whole inputs in memory. Skipped records are left out, with a warning."""
+    intake = Intake(inputs, None, None, skip_bad, allow_mismatch=True)
+    if not 0 < intake.count <= most:
+        raise InputError(f"The input has {intake.count:,} records; give from 1 to {most:,}.")
+    records = Records.join([chunk for _, chunk in intake.read(0)])
+    for name, cause in intake.skipped:
+        log.warning(f"Skipped {name!r}: {cause}")
+    return records[records.templates.valid_bits > 0] if intake.skipped else records

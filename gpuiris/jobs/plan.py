@@ -50,16 +50,22 @@ class Threshold:
         cls, gallery: Gallery, backend: Backend, scoring: Scoring, settings: Settings
     ) -> "Threshold":
         calibration = calibrate(gallery, backend, scoring)
+        return cls.derive(calibration, len(gallery), settings, str(gallery.path))
+
+    @classmethod
+    def derive(
+        cls, calibration: Calibration, size: int, settings: Settings, source: str
+    ) -> "Threshold":
         if settings.threshold is not None:
             return cls(float(settings.threshold), calibration)
         fpir = settings.fpir or DEFAULT_FPIR
-        value = calibration.threshold(fpir / len(gallery)) if calibration.tails else 0
+        value = calibration.threshold(fpir / size) if calibration.tails else 0
         if value <= 0:
             raise InputError(
-                f"No safe threshold can be derived from {gallery.path}: it has too few distinct "
-                f"eyes (about {calibration.eyes}), or its codes say too little. Pass --threshold."
+                f"No safe threshold can be derived from {source}: it has too few distinct eyes "
+                f"(about {calibration.eyes}), or its codes say too little. Pass --threshold."
             )
-        return cls(value, calibration, fpir, len(gallery))
+        return cls(value, calibration, fpir, size)
 
     @classmethod
     def restore(cls, stored: Mapping[str, Any]) -> "Threshold":

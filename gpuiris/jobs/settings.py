@@ -1,7 +1,7 @@
 """The settings that all searches share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -30,6 +30,25 @@ def require_number(name: str, value: Any, least: float, most: float, whole: bool
 def require_choice(name: str, value: Any, choices: Any) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def assignments(texts: Iterable[str]) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts]
+    for name, sign, _ in pairs:
+        if not sign:
+            raise InputError(f"{name!r} must be written NAME=VALUE.")
+    return {name.strip(): value for name, _, value in pairs}
+
+
+def parse_number(text: str) -> float:
+    try:
+        return int(text) if text.strip().isdecimal() else float(text)
+    except ValueError:
+        raise InputError(f"A method's setting must be a number, not {text!r}.") from None
+
+
+def parse_options(texts: Iterable[str]) -> dict[str, float]:
+    return {name: parse_number(value) for name, value in assignments(texts).items()}
 
 
 @dataclass(frozen=True)

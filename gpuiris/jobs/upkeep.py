@@ -15,6 +15,7 @@ from gpuiris.gallery import Gallery
 from gpuiris.gallery.manifest import FORMAT
 from gpuiris.gallery.writer import writing
 from gpuiris.jobs.intake import Intake
+from gpuiris.jobs.settings import require_number
 from gpuiris.progress import track
 
 
@@ -33,16 +34,23 @@ def enroll(
     encoder: str | None = None,
     skip_bad: bool = False,
     allow_mismatch: bool = False,
+    min_valid: float = 0.0,
 ) -> Enrolment:
     """Create `gallery` or append to it, all or nothing.
 
     An input is a file, a folder, a mapping with the arrays of our `.npz` format, or bare codes.
+    Records whose share of valid bits is not above `min_valid` are left out, and listed.
     """
+    require_number("min_valid", min_valid, 0, 1)
     with writing(Path(gallery), create=True) as writer:
         before, start = writer.before, writer.end
         intake = Intake(inputs, before, encoder, skip_bad, allow_mismatch)
         for origin, records in intake.read(start):
-            usable = records.templates.valid_bits > 0
+            shares = records.templates.valid_bits / records.templates.geometry.bits
+            usable = shares > min_valid
+            for row in np.flatnonzero(~usable & (shares > 0)):
+                cause = f"only {shares[row]:.1%} of its bits are valid"
+                intake.skipped.append((records.labels.ids[row].decode(), cause))
             writer.append(records if usable.all() else records[usable], origin)
         enrolled = writer.end - start
         if before is None and not enrolled:

@@ -44,7 +44,8 @@ class Query:
     """A batch of probes on its way through the segments.
 
     `bars` is the least merit wanted of each probe. `enrolled_at` is the first probe's enrolment
-    number where the probes are a run of the gallery's own records. `work` counts what is spent.
+    number where the probes are a run of the gallery's own records. `work` counts what is spent,
+    and `spent_bits` each probe's bit comparisons.
     """
 
     gallery: Gallery
@@ -55,16 +56,25 @@ class Query:
     enrolled_at: int | None = None
     work: Counter[str] = field(default_factory=Counter)
 
-    def _count_scored(self, pairs: int) -> None:
-        scoring = self.goal.scoring
-        self.work["scored_pairs"] += pairs
-        self.work["bit_comparisons"] += pairs * len(scoring.shifts) * scoring.geometry.bits
+    def __post_init__(self) -> None:
+        self.spent_bits = np.zeros(len(self.probes), np.int64)
+
+    def spend(self, kind: str, counts: Array | int, bits: Array | int) -> None:
+        """Record comparisons of a `kind`, of so many `bits`. Each is one number or one a probe."""
+        each = np.broadcast_to(counts, len(self.probes)).astype(np.int64)
+        self.spent_bits += each * bits
+        self.work[kind] += int(each.sum())
+        self.work["bit_comparisons"] += int((each * bits).sum())
+
+    def _count_scored(self, probes: Array, rows: int = 1) -> None:
+        scoring, counts = self.goal.scoring, np.bincount(probes, minlength=len(self.probes))
+        self.spend("scored_pairs", counts * rows, len(scoring.shifts) * scoring.geometry.bits)
 
     def score(self, segment: Segment, probes: Array, rows: Array) -> Hits:
         """Score candidates exactly, once each however often they are listed."""
         keys = np.sort(probes.astype(np.int64) * len(segment) + rows)
         pairs = np.array(np.divmod(keys[np.diff(keys, prepend=-1) > 0], len(segment)))
-        self._count_scored(pairs.shape[1])
+        self._count_scored(pairs[0])
         gallery = segment.templates(pairs[1])
         return self.backend.score_pairs(self.probes, gallery, pairs, self.goal.scoring, self.bars)
 
@@ -75,7 +85,7 @@ class Query:
         probes, bars = (
             (self.probes, self.bars) if which is None else (self.probes[which], self.bars[which])
         )
-        self._count_scored(len(probes) * rows)
+        self._count_scored(np.arange(len(probes)) if which is None else which, rows)
         scoring, top = self.goal.scoring, self.goal.top
         # Each probe's K-th best so far is the bar for the next stretch, which is much longer.
         start, stop = 0, min(rows, 4 * top) if top and (bars == NO_BAR).any() else rows

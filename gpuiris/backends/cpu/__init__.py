@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuiris.backends.cpu import bound, exact, forest, screen, slicing
 from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, aligned, frozen, gather
-from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS, FilterShape, Patterns
+from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS, Descent, FilterShape, Patterns
 from gpuiris.scores import NO_BAR, Hits, Scoring, lowered
 from gpuiris.templates import Array, Templates, spans
 from gpuiris.threads import parallel, shares, usable_cores
@@ -77,12 +77,26 @@ class CpuBackend:
         count = rows.stop - rows.start
         if count == 0:
             return Hits.join([])
-        layout = bound.Layout.of(scoring)
-        found = []
-        for batch in spans(len(probes), max(1, TERM_BYTES // (24 * scoring.geometry.bits))):
+        layout, found = bound.Layout.of(scoring), []
+        size = max(1, TERM_BYTES // (24 * scoring.geometry.bits))
+        sliced = layout.positions <= MAX_TILE_POSITIONS
+        few_rows = MIN_SLICED_PROBES <= count <= min(size, len(probes) // 2)
+        if (
+            sliced
+            and few_rows
+            and len(probes) >= MIN_SLICED_ROWS
+            and bars.min() == bars.max() > NO_BAR
+        ):
+            # With one bar the bound is symmetric, and it is cheapest with the larger side sliced.
+            few, everyone = gallery[rows], slice(0, len(probes))
+            marks = self._bound(few, probes, everyone, scoring, bars[:count], layout)
+            pairs = slicing.marked_pairs(marks)[::-1]
+            pairs = pairs[:, np.argsort(pairs[0], kind="stable")]
+            return self.score_pairs(probes, few, pairs, scoring, bars).moved(0, rows.start)
+        for batch in spans(len(probes), size):
             some, own_bars = probes[batch], bars[batch]
-            sliced = len(some) >= MIN_SLICED_PROBES and layout.positions <= MAX_TILE_POSITIONS
-            if sliced and count >= MIN_SLICED_ROWS and own_bars.max() > NO_BAR:
+            enough = len(some) >= MIN_SLICED_PROBES and count >= MIN_SLICED_ROWS
+            if sliced and enough and own_bars.max() > NO_BAR:
                 marks = self._bound(some, gallery, rows, scoring, own_bars, layout)
                 hits = self._score_marked(some, gallery[rows], marks, scoring, own_bars)
             else:
@@ -212,7 +226,13 @@ class CpuBackend:
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         nodes: Array = aligned((len(templates), len(shifts), *shape.node_shape), np.uint32)
-        settings = (np.array(shape.bands), shape.height, shape.width, frozen(shifts, np.int64))
+        settings = (
+            np.array(shape.bands),
+            shape.height,
+            shape.width,
+            shape.extremes,
+            frozen(shifts, np.int64),
+        )
 
         def work(some: slice) -> None:
             bits = frozen(templates.codes[some]), frozen(templates.masks[some])
@@ -222,7 +242,7 @@ class CpuBackend:
         return nodes
 
     def select_roots(self, probes: Array, roots: Array, trees: int, count: int) -> Array:
-        selected = np.empty((2, len(probes), count), np.int32)
+        selected = np.empty((3, len(probes), count), np.int32)
 
         def work(some: slice) -> None:
             best = np.full((some.stop - some.start, trees), -1, np.int64)
@@ -230,21 +250,21 @@ class CpuBackend:
             forest.score_roots(frozen(probes[some]), frozen(roots[:trees]), best, places)
             keys = np.partition(np.arange(trees) - (best << 32), count - 1)[:, :count]
             chosen = np.sort(keys & 0xFFFFFFFF)
-            selected[:, some] = chosen, np.take_along_axis(places, chosen, 1)
+            selected[:, some] = chosen, *(np.take_along_axis(a, chosen, 1) for a in (places, best))
 
         parallel(work, shares(len(probes), most=128))
         return selected
 
-    def descend(self, probes: Array, nodes: Array, selected: Array) -> Array:
-        starts = selected[1] + probes.shape[1] * np.arange(len(probes))[:, None]
+    def descend(self, probes: Array, nodes: Array, selected: Array, rule: Descent) -> Array:
+        own = selected[1] + probes.shape[1] * np.arange(len(probes))[:, None]
         # Taking the descents tree by tree reads each tree from memory once.
         order = np.argsort(selected[0].ravel())
-        starts, trees = starts.ravel()[order], selected[0].ravel()[order].astype(np.int64)
-        reached, leaves = np.empty((2, len(order)), np.int32)
+        starts = np.stack([own, selected[0], selected[2]], axis=-1).reshape(-1, 3)[order]
+        ends, numbers = np.empty((len(order), 4), np.int32), tuple(map(int, rule))
 
         def work(some: slice) -> None:
-            forest.descend(frozen(probes), frozen(nodes), starts[some], trees[some], reached[some])
+            forest.descend(frozen(probes), frozen(nodes), starts[some], numbers, ends[some])
 
         parallel(work, shares(len(order), 256))
-        leaves[order] = reached
-        return leaves.reshape(selected.shape[1:])
+        ends[order] = ends.copy()
+        return ends.T.reshape(4, *selected.shape[1:])

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.vectors import BYTES, REGISTER, WORDS, kernel, primitive
-from gpuiris.backends.protocol import SIMILARITY_SCALE
+from gpuiris.backends.protocol import SIMILARITY_SCALE, UNKNOWN
 from gpuiris.templates import Array
 
 ROOT_BYTES = 1 << 18  # of roots that stay in the L2 cache while every probe passes over them
@@ -85,6 +85,7 @@ def transform(
     bands: Array,
     height: int,
     width: int,
+    extremes: bool,
     shifts: Array,
     nodes: Array,
 ) -> None:
@@ -109,7 +110,7 @@ def transform(
                         valid[8 * byte + bit] += (mask[byte] >> (7 - bit)) & 1
             for column in range(columns):
                 value = values[column]
-                extreme = height >= 3 and (value == 0 or value == (1 << height) - 1)
+                extreme = not extremes and (value == 0 or value == (1 << height) - 1)
                 bit = np.uint32(2 * valid[column] >= height and not extreme) << (value & 31)
                 for place in range(len(shifts)):
                     nodes[template, place, value >> 5, band * blocks + block_of[place, column]] |= (
@@ -148,15 +149,28 @@ def score_roots(probes: Array, roots: Array, best: Array, places: Array) -> None
 
 
 @kernel
-def descend(probes: Array, nodes: Array, starts: Array, trees: Array, reached: Array) -> None:
-    """`probes` are nodes in a row; descent i takes probe `starts[i]` down tree `trees[i]`."""
+def descend(probes: Array, nodes: Array, starts: Array, rule: tuple[int, ...], ends: Array) -> None:
+    """`starts` (count, 3) holds each descent's probe node, counted along `probes`; its tree; and
+    the root's similarity. `ends` is (count, 4).
+    """
     words, row_bytes = nodes.shape[2] - 1, 4 * nodes.shape[3]
     size, leaves = (words + 1) * row_bytes, nodes.shape[1] // 2 + 1
-    for i in range(len(trees)):
-        own = v.address(probes) + starts[i] * size
-        node = 1
-        while node < leaves:
-            left = v.address(nodes) + (trees[i] * nodes.shape[1] + 2 * node - 2) * size
-            right = _similarity(own, left + size, words, row_bytes)
-            node = 2 * node + (right > _similarity(own, left, words, row_bytes))
-        reached[i] = node - leaves
+    quick, ordered, enough, leap = rule
+    for i in range(len(starts)):
+        own, tree = v.address(probes) + starts[i, 0] * size, starts[i, 1] * nodes.shape[1]
+        node, similarity, compared, gain = 1, starts[i, 2], 0, 0
+        while 0 < node < leaves and similarity < enough and gain < leap:
+            child, before = v.address(nodes) + (tree + 2 * node - 2) * size, similarity
+            hasty = quick and before != UNKNOWN
+            node, similarity = 2 * node, _similarity(own, child, words, row_bytes)
+            compared += 1
+            if not hasty or similarity < before:
+                right = _similarity(own, child + size, words, row_bytes)
+                compared += 1
+                if hasty or right > similarity:
+                    node, similarity = node + 1, right
+            if before != UNKNOWN:
+                gain = max(gain, similarity - before)
+            if ordered and similarity < before:
+                node = 0
+        ends[i, 0], ends[i, 1], ends[i, 2], ends[i, 3] = node, similarity, compared, gain

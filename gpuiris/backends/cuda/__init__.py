@@ -12,7 +12,7 @@ from gpuiris.backends.cuda.launch import (
     Device,
     OnDevice,
 )
-from gpuiris.backends.protocol import FilterShape, Patterns
+from gpuiris.backends.protocol import Descent, FilterShape, Patterns
 from gpuiris.scores import Hits, Scoring, lowered
 from gpuiris.templates import Array, Templates, spans
 
@@ -215,7 +215,13 @@ class CudaBackend:
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         nodes = np.empty((len(templates), len(shifts), *shape.node_shape), np.uint32)
         upload, (rows, filters) = self.device.upload, shape.node_shape
-        blocks = (upload(shape.bands, np.int32), len(shape.bands), shape.height, shape.width)
+        blocks = (
+            upload(shape.bands, np.int32),
+            len(shape.bands),
+            shape.height,
+            shape.width,
+            shape.extremes,
+        )
         layout = (*blocks, upload(shifts, np.int32), len(shifts), rows - 1, filters)
         for some in self._node_passes(nodes, 0):
             codes, masks = upload(templates.codes[some]), upload(templates.masks[some])
@@ -233,41 +239,26 @@ class CudaBackend:
         yield from spans(len(nodes), max(1, self.pass_bytes // each))
 
     def select_roots(self, probes: Array, roots: Array, trees: int, count: int) -> Array:
-        selected = np.empty((2, len(probes), count), np.int32)
+        selected = np.empty((3, len(probes), count), np.int32)
         launch, empty = self.device.launch, self._cupy.empty
         _, shifts, rows, filters = probes.shape
         for some in self._node_passes(probes, trees):
             size = some.stop - some.start
-            scores, out = empty((size, shifts, trees), np.int32), empty((2, size, count), np.int32)
+            scores, out = empty((size, shifts, trees), np.int32), empty((3, size, count), np.int32)
             own, theirs = self.device.resident(probes)[some], self.device.resident(roots)
             threads = -(-size * shifts // 4) * -(-trees // 4) * WARP
-            launch(
-                "forest.score_roots",
-                threads,
-                own,
-                size * shifts,
-                theirs,
-                trees,
-                rows - 1,
-                filters,
-                scores,
-            )
-            results = (empty((size, trees), np.int32), out[0], out[1])
+            arguments = (own, size * shifts, theirs, trees, rows - 1, filters, scores)
+            launch("forest.score_roots", threads, *arguments)
+            results = (empty((size, trees), np.int32), out[0], out[1], out[2])
             launch("forest.select_roots", size * WARP, scores, size, shifts, trees, count, *results)
             selected[:, some] = out.get()
         return selected
 
-    def descend(self, probes: Array, nodes: Array, selected: Array) -> Array:
-        _, shifts, rows, filters = probes.shape
-        if not selected.size:
-            return np.empty(selected.shape[1:], np.int32)
-        listed, reached = (
-            self.device.upload(selected, np.int32),
-            self._cupy.empty(selected.shape[1:], np.int32),
-        )
-        trees = (self.device.resident(nodes), nodes.shape[1] // 2 + 1, rows - 1, filters)
-        descents = (listed[0], listed[1], selected.shape[2], reached.size, reached)
+    def descend(self, probes: Array, nodes: Array, selected: Array, rule: Descent) -> Array:
+        (_, shifts, rows, filters), count = probes.shape, selected[0].size
+        ends = self._cupy.empty((4, *selected.shape[1:]), np.int32)
         own = self.device.resident(probes), shifts
-        self.device.launch("forest.descend", reached.size * WARP, *own, *trees, *descents)
-        leaves: Array = reached.get()
-        return leaves
+        trees = (self.device.resident(nodes), nodes.shape[1] // 2 + 1, rows - 1, filters)
+        starts = (self.device.upload(selected, np.int32), selected.shape[2], count)
+        self.device.launch("forest.descend", count * WARP, *own, *trees, *starts, *rule, ends)
+        return np.asarray(ends.get())

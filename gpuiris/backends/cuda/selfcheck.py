@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuiris.backends.cuda import FULL, CudaBackend
-from gpuiris.backends.protocol import LEVELS, Backend, FilterShape, Patterns
+from gpuiris.backends.protocol import LEVELS, Backend, Descent, FilterShape, Patterns
 from gpuiris.backends.reference import NumpyBackend
 from gpuiris.scores import NO_BAR, Scoring
 from gpuiris.templates import Geometry, Templates
@@ -57,7 +57,9 @@ def _checks(cuda: CudaBackend) -> Iterator[tuple[str, Any, Any]]:
     )
     selected, expected_roots = both(lambda b: b.select_roots(own, roots, 37, 4))
     yield "score_roots or select_roots", selected, expected_roots
-    yield "descend", *both(lambda b: b.descend(own, trees, selected))
+    for rule in (Descent(), Descent(quick=True, ordered=True, leap=150_000)):
+        arguments = (own, trees, selected, rule)
+        yield "descend", cuda.descend(*arguments), reference.descend(*arguments)
 
 
 def first_fault(cuda: CudaBackend) -> str | None:

@@ -127,8 +127,7 @@ class Cascade(Method):
         cuts = np.floor(cuts.clip(-1, compared)).astype(np.int32)
         cuts[0, np.arange(LEVELS) < np.repeat(prepared.lowest, self.groups)[:, None]] = -1
         patterns, rows, differing = query.backend.screen(laid.patterns, grid, levels, cuts)
-        query.work["screened_pairs"] += len(query.probes) * len(levels)
-        query.work["bit_comparisons"] += int(laid.compared[0].sum()) * len(levels)
+        query.spend("screened_pairs", len(levels), laid.compared[0].reshape(-1, self.groups).sum(1))
         probes = patterns.astype(np.int64) // self.groups
         if not top:
             return probes, rows

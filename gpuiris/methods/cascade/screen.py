@@ -26,7 +26,7 @@ LEAST_DISTANCES = (1.0, 1.8)
 MOST_DISTANCE = 4.2
 
 OVERLAP_SAMPLE = 256
-RARE_LEVELS = 2  # these hold the heaviest hundredth of the masks
+RARE_LEVELS = 3  # these hold the heaviest hundredth of the masks
 TURNED_OVERLAP = 0.97  # allows for a shift
 
 
@@ -147,7 +147,7 @@ class Layout:
                     lost[some], count_bits(both.reshape(-1, 2 * size)).reshape(-1, each)
                 )
 
-        parallel(lay_some, spans(len(probes), max(1, (1 << 20) // max(places.size, geometry.bits))))
+        parallel(lay_some, spans(len(probes), max(1, (1 << 22) // max(places.size, geometry.bits))))
         patterns = Patterns(*arrays.reshape(3, -1, size))
         compared = np.array([count_bits(patterns.first), count_bits(patterns.second)])
         agreement = np.array([compared[0] - lost.ravel(), compared[1]])

@@ -27,10 +27,10 @@ SAMPLE_BITS = 1 << 25
 ROUNDS = 6  # attempts at a mate for each sampled template
 TRIAL_MATES = 1024  # for comparing layouts
 MIN_TEMPLATES, MIN_MATES = 200, 500
-# Levels start at these percentiles of valid bits. Below them, one level takes the templates down to
-# a share of the lowest percentile, and one the rest.
-LEVEL_PERCENTILES, OUTLIER_SHARE = (1, 5, 15, 35, 55, 80), 0.7
-LEVEL_WEIGHTS = np.diff([0, 0.05, *LEVEL_PERCENTILES, 100]) / 100
+# Levels start at these percentiles of valid bits. The rare templates below them cost the most, so
+# they get three levels: from these shares of the lowest percentile, and from zero.
+LEVEL_PERCENTILES, OUTLIER_SHARES = (1, 5, 20, 45, 75), (0.62, 0.83)
+LEVEL_WEIGHTS = np.diff([0, 0.05, 0.2, *LEVEL_PERCENTILES, 100]) / 100
 MISS_SHARES = (0.75, 0.15)  # each stage's, of the planted mates that `recall` allows to be lost
 
 # Nanoseconds on one AVX-512 core. Only their ratios matter.
@@ -170,7 +170,7 @@ def tune(gallery: Gallery, backend: Backend, goal: Goal, recall: float) -> dict[
     overlap = least_overlap(sample, sample[:OVERLAP_SAMPLE])[rows[hits.probe]]
     mates = _Mates(sample[rows[hits.probe]], planted, strangers, hits, overlap)
     starts = np.percentile(sample.valid_bits, LEVEL_PERCENTILES, method="lower")
-    floors = np.array([0, int(OUTLIER_SHARE * starts[0]), *starts])
+    floors = np.array([0, *(int(share * starts[0]) for share in OUTLIER_SHARES), *starts])
     assert len(floors) == LEVELS
 
     # A small sample ranks the layouts, and the whole of it decides among the best few.

@@ -1,0 +1,1 @@
+"""Measures what an index saves and what it costs, on labelled templates."""

@@ -1,0 +1,91 @@
+"""From templates to Bloom filters, and from filters to trees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuiris.backends.protocol import Backend, FilterShape
+from gpuiris.templates import Array, Geometry, Templates, spans
+
+UNSHIFTED = np.zeros(1, np.int64)
+
+
+def union(one: Array, other: Array) -> Array:
+    merged: Array = one | other
+    merged[..., -1, :] = np.bitwise_count(merged[..., :-1, :]).sum(axis=-2, dtype=np.uint32)
+    return merged
+
+
+def _voted(templates: Templates) -> Templates:
+    """Each bit becomes the majority of its 3 x 3 patch. The top and bottom rows count twice."""
+    codes = np.empty_like(templates.codes)
+    for some in spans(len(templates), templates.geometry.chunk_rows):
+        bits = templates[some].unpack()[0].view(np.uint8)
+        along = np.pad(
+            bits + np.roll(bits, 1, -1) + np.roll(bits, -1, -1), ((0, 0), (1, 1), (0, 0)), "edge"
+        )
+        codes[some] = np.packbits(along[:, :-2] + along[:, 1:-1] + along[:, 2:] > 4, axis=-1)
+    return Templates(codes, templates.masks, templates.columns)
+
+
+@dataclass(frozen=True)
+class Transform:
+    """`height` and `width` are the thesis's H and W; `bands` are spread evenly over the rows.
+
+    `extremes` keeps columns of all zeros or all ones, and `masks` leaves masked columns out.
+    `reorder` = k takes every k-th row first, which groups each of k interleaved filter responses.
+    `vote` then takes a majority over 3 x 3 bits.
+    """
+
+    height: int
+    width: int
+    bands: int
+    extremes: int = 0
+    masks: int = 1
+    reorder: int = 1
+    vote: int = 0
+
+    def shape(self, geometry: Geometry) -> FilterShape:
+        firsts = np.linspace(0, geometry.rows - self.height, self.bands).round().astype(int)
+        return FilterShape(
+            geometry, self.height, self.width, tuple(firsts.tolist()), bool(self.extremes)
+        )
+
+    def filters(self, templates: Templates, backend: Backend, shifts: Array = UNSHIFTED) -> Array:
+        """Nodes (N, shifts, *node_shape)."""
+        codes, masks, columns = templates.codes, templates.masks, templates.columns
+        if not self.masks:  # a removed record stays empty
+            masks = (templates.valid_bits > 0)[:, None, None] * np.full_like(masks, 0xFF)
+        if self.reorder > 1:
+            order = np.argsort(np.arange(codes.shape[1]) % self.reorder, kind="stable")
+            codes, masks = codes[:, order], masks[:, order]
+        own = Templates(codes, masks, columns)
+        return backend.bloom_filters(
+            _voted(own) if self.vote else own, self.shape(own.geometry), shifts
+        )
+
+    def mean_size(self, sample: Templates, backend: Backend) -> float:
+        """Set bits in a filter."""
+        filters = self.shape(sample.geometry).filters
+        return float(self.filters(sample, backend)[:, 0, -1].sum() / max(1, len(sample) * filters))
+
+
+def empty_forest(size: int, leaves: int, shape: FilterShape) -> dict[str, Array]:
+    """Room for `size` templates, as the `roots` and `nodes` that a backend takes."""
+    trees = -(-size // leaves)
+    return {
+        "roots": np.zeros((trees, *shape.node_shape), np.uint32),
+        "nodes": np.zeros((trees, 2 * leaves - 2, *shape.node_shape), np.uint32),
+    }
+
+
+def insert(forest: dict[str, Array], first: int, filters: Array) -> None:
+    """Make `filters` the leaves from number `first` on, and renew only the nodes above them."""
+    nodes, width = forest["nodes"], forest["nodes"].shape[1] // 2 + 1
+    places = np.arange(first, first + len(filters))
+    while width > 1:
+        nodes[places // width, width - 2 + places % width] = filters
+        places = np.unique(places // 2)
+        trees, left = 2 * places // width, width - 2 + 2 * places % width
+        filters, width = union(nodes[trees, left], nodes[trees, left + 1]), width // 2
+    forest["roots"][places] = filters
