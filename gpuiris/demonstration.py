@@ -12,7 +12,7 @@ from gpuiris.jobs.dedup import dedup
 from gpuiris.jobs.indexing import index
 from gpuiris.jobs.outputs import refuse_inside_gallery
 from gpuiris.jobs.upkeep import enroll
-from gpuiris.methods import METHODS
+from gpuiris.methods import METHODS, USUAL_METHODS
 from gpuiris.progress import log
 from gpuiris.synthetic import synth
 
@@ -32,9 +32,9 @@ def demo(folder: PathLike, count: int = 20_000, backend: str = "auto") -> Table:
     }
     enroll(folder / "gallery", folder / "templates.npz")
     rows = []
-    for name, method in METHODS.items():
+    for name in USUAL_METHODS:
         log.info(f"De-duplicating with --method {name}")
-        if method.indexed:
+        if METHODS[name].indexed:
             index(folder / "gallery", name, backend=backend)
         result = dedup(folder / "gallery", folder / name, method=name, backend=backend)
         found = set(zip(result.duplicates.subject_a, result.duplicates.subject_b, strict=True))

@@ -3,6 +3,7 @@
 import math
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
@@ -22,7 +23,7 @@ from gpuiris.jobs.plan import Plan, Threshold, local_backend
 from gpuiris.jobs.settings import Settings, require_number
 from gpuiris.jobs.threshold import calibrate
 from gpuiris.jobs.tiles import Batch, search_tile
-from gpuiris.methods import METHODS
+from gpuiris.methods import USUAL_METHODS
 from gpuiris.methods.bloom import SAMPLE, Bloom, model
 from gpuiris.progress import track
 from gpuiris.synthetic import synth
@@ -123,6 +124,7 @@ def plan(
     templates: int,
     sample: Input | PathLike | None = None,
     *,
+    methods: Sequence[str] = USUAL_METHODS,
     rows: int = 20,
     columns: int = 512,
     **settings: Any,
@@ -140,7 +142,7 @@ def plan(
         chosen.scoring(own.geometry),
         own.geometry,
     )
-    options = dict(chosen.options)
+    options, methods = dict(chosen.options), list(dict.fromkeys(["exhaustive", *methods]))
     others: list[dict[str, Any]] = [
         {"height": h, "width": w} for h, w in product(HEIGHTS, WIDTHS) if h <= geometry.rows
     ]
@@ -149,7 +151,7 @@ def plan(
     predictions: list[dict[str, Any]] = []
     with (
         tempfile.TemporaryDirectory(prefix="gpuiris-") as folder,
-        track("Timing", len(METHODS), "methods") as advance,
+        track("Timing", len(methods), "methods") as advance,
     ):
         calibration = calibrate(scratch_gallery(Path(folder, "sample"), own), backend, scoring)
         threshold = Threshold.derive(calibration, templates, chosen, "the sample")
@@ -162,7 +164,7 @@ def plan(
             scratch_gallery(Path(folder, "trial"), _strangers(own, size, 0)),
             _strangers(own, min(2048, size), 1),
         )
-        for name in METHODS:
+        for name in methods:
             own_settings = replace(chosen, method=name, options=options if name == "bloom" else {})
             trial, index_bytes = Plan.make(gallery, own_settings, None, threshold), 0.0
             if trial.method.index_settings is not None:

@@ -7,7 +7,7 @@ over it, and keeps the signs of the real and imaginary parts.
 
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -161,6 +161,7 @@ def synth(
     captures: int = 1,
     duplicates: float = 0.01,
     hard: bool = False,
+    noise: float = 1.0,
     rows: int = 20,
     columns: int = 512,
     rotation: int = 8,
@@ -177,6 +178,7 @@ def synth(
     """
     require_number("count", count, 1, MAX_TEMPLATES, whole=True)
     require_number("captures", captures, 1, 10_000, whole=True)
+    require_number("noise", noise, 0, 10)
     require_number("duplicates", duplicates, 0, 0.5)
     for name, value in (("rotation", rotation), ("seed", seed), ("visit", visit)):
         require_number(name, value, 0, 1 << 31, whole=True)
@@ -187,7 +189,9 @@ def synth(
         claim([Path(output)], ".npz", overwrite)
     arrays, eyes = _labels(count, captures, duplicates, seed, visit)
     arrays["columns"] = np.array(columns)
-    population = _Population(geometry, HARD if hard else CLEAN, eyes, rotation, seed, visit)
+    conditions = HARD if hard else CLEAN
+    conditions = replace(conditions, noise=noise * conditions.noise)
+    population = _Population(geometry, conditions, eyes, rotation, seed, visit)
     if output is None:
         return arrays | {
             name: np.concatenate(list(population.chunks(name))) for name in ("codes", "masks")

@@ -52,6 +52,7 @@ def synth(
         float, Option(help="Share of subjects that are an earlier one again.")
     ] = 0.01,
     hard: Annotated[bool, Option("--hard", help="Noisy captures and heavier masks.")] = False,
+    noise: Annotated[float, Option(help="Multiplies the captures' noise.")] = 1.0,
     rows: int = 20,
     columns: int = 512,
     rotation: Annotated[int, Option(help="Columns that a capture may turn each way.")] = 8,
@@ -195,7 +196,7 @@ def evaluate(
     output: o.RunPath,
     methods: Annotated[
         list[str] | None,
-        Option("--method", help="NAME or NAME:SETTING=VALUE,...; may be repeated. Default: all."),
+        Option("--method", help="NAME or NAME:SETTING=VALUE,...; may be repeated. Default: cascade, bloom."),
     ] = None,
     sweep: Annotated[
         list[str] | None, Option(help="Try each value of a setting.", metavar="NAME=V1,V2")
@@ -234,6 +235,7 @@ def plan(
     sample: Annotated[
         Path | None, Option(help="A gallery or file from your encoder. Default: synthetic.")
     ] = None,
+    methods: Annotated[list[str] | None, Option("--method", help="May be repeated. Default: cascade, bloom.")] = None,
     rows: Annotated[int, Option(help="Of the synthetic sample.")] = 20,
     columns: Annotated[int, Option(help="Of the synthetic sample.")] = 512,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,

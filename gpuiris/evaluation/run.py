@@ -19,7 +19,7 @@ from gpuiris.jobs.intake import read_records
 from gpuiris.jobs.outputs import claim
 from gpuiris.jobs.plan import Plan
 from gpuiris.jobs.settings import Settings, parse_options, require_number
-from gpuiris.methods import METHODS
+from gpuiris.methods import METHODS, USUAL_METHODS
 from gpuiris.methods.bloom import SAMPLE, model
 from gpuiris.progress import log, track
 from gpuiris.version import VERSION
@@ -128,7 +128,7 @@ def _claimed(folder: Path, overwrite: bool) -> None:
 def evaluate(
     *inputs: Input,
     output: PathLike | None = None,
-    methods: Sequence[str] = tuple(METHODS),
+    methods: Sequence[str] = USUAL_METHODS,
     sweep: Mapping[str, Sequence[float]] | None = None,
     distractors: Input | None = None,
     enrolled: int | None = None,

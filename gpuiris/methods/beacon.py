@@ -1,0 +1,114 @@
+"""Multi-collision search, after Hao, Daugman and Zielinski (2008).
+
+A template's bits spell many short keys, each with a table of its own. Captures of one eye share
+several keys, and strangers hardly ever do. The tables are one sparse matrix of key values by
+templates, so a sparse product counts the collisions of a whole batch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from gpuiris import texture
+from gpuiris.backends.protocol import Backend
+from gpuiris.gallery import Gallery
+from gpuiris.gallery.store import Store
+from gpuiris.methods.base import Goal, Options
+from gpuiris.methods.shortlist import Shortlist, stepped_shifts
+from gpuiris.scores import Scoring
+from gpuiris.templates import Array, Templates, spans
+from gpuiris.threads import parallel
+
+SAMPLE = 256
+RELIABLE_SHARE = 0.6  # of the positions, those that are masked least
+SMOOTH = 0.6  # the correlation of neighbouring columns from which every second shift is enough
+
+
+def choose_positions(templates: Templates, keys: int, bits: int) -> Array:
+    """(2, bits, keys) rows and columns. Each bit of a key comes from another sector of the eye."""
+    sample = templates[:: len(templates) // min(SAMPLE, 8 * templates.geometry.chunk_rows) + 1]
+    random, valid = np.random.default_rng(0), sample.unpack()[1].sum(axis=0).T.ravel()
+    order = np.lexsort((random.random(len(valid)), -valid))
+    reliable = np.sort(order[: int(RELIABLE_SHARE * len(valid)) + 1])
+    sectors = np.array_split(np.resize(reliable, max(bits, len(reliable))), bits)
+    places = np.array([np.resize(random.permutation(sector), keys) for sector in sectors])
+    return np.array(np.divmod(places, templates.geometry.rows)[::-1])
+
+
+def key_values(templates: Templates, positions: Array, shifts: Array, noise_seed: int) -> Array:
+    """(N, shifts, keys) places in the tables. Masked bits are coin flips, so that an encoder's
+    zeros under the eyelids do not collide."""
+    (bits, keys), geometry = positions.shape[1:], templates.geometry
+    values = np.empty((len(templates), len(shifts), keys), np.int32)
+    places = positions[0] * geometry.columns + (positions[1] - shifts[:, None, None]) % geometry.columns
+    for some in spans(len(templates), geometry.chunk_rows):
+        own = templates[some]
+        noise = np.random.default_rng([noise_seed, some.start]).integers(0, 256, own.codes.shape, np.uint8)
+        filled = np.unpackbits(own.codes & own.masks | noise & ~own.masks, axis=-1, count=geometry.columns)
+        by_position = np.ascontiguousarray(filled.reshape(len(own), -1).T)
+        spelt = sum(by_position[places[:, bit]] * np.uint16(1 << bit) for bit in range(bits))
+        values[some] = np.moveaxis(spelt, -1, 0) + (np.arange(keys) << bits)
+    return values
+
+
+@dataclass(frozen=True)
+class Beacon(Shortlist):
+    """A template is listed if `collisions` of its `keys`, each of `bits` bits, equal the probe's
+    at one shift. Every `step`-th shift is tried."""
+
+    name = "beacon"
+    dial, widest = "collisions", 0
+    options: ClassVar[Mapping[str, tuple[float, float]]] = {
+        "collisions": (widest, 1024),
+        "keys": (1, 1024),
+        "bits": (1, 16),
+        "step": (1, 64),
+    }
+
+    collisions: int = 3
+    keys: int = 256
+    bits: int = 12
+    step: int = 1
+
+    @classmethod
+    def fit(cls, gallery: Gallery, backend: Backend, goal: Goal, options: Options) -> Self:
+        smooth = texture.correlations(gallery.sample(texture.SAMPLE))[0] > SMOOTH
+        return super().fit(gallery, backend, goal, {"step": 2 if smooth else 1, **options})
+
+    @property
+    def index_settings(self) -> Any:
+        return self.keys, self.bits
+
+    def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
+        """`rows[starts[place] : starts[place + 1]]` are the templates with a key at that place."""
+        positions = choose_positions(templates, self.keys, self.bits)
+        values = key_values(templates, positions, np.zeros(1, int), noise_seed=0)[:, 0]
+        counts = np.bincount(values.ravel(), minlength=self.keys << self.bits)
+        spelt = (values.T & (1 << self.bits) - 1).astype(np.uint16, order="C")
+        rows = np.argsort(spelt, axis=1, kind="stable")
+        starts = np.concatenate([[0], counts.cumsum()])
+        return {"positions": positions, "starts": starts.astype(np.int32), "rows": rows.astype(np.int32)}
+
+    def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, Array | int]:
+        from scipy.sparse import csr_array
+
+        positions, starts, rows = map(index.read, ("positions", "starts", "rows"))
+        shifts, size = stepped_shifts(scoring, self.step), rows.shape[1]
+        values = key_values(probes, positions, shifts, noise_seed=1)
+        ones = np.ones(rows.size, np.int16)
+        tables = csr_array((ones, rows.ravel(), starts), (len(starts) - 1, size))
+        listed = np.full((len(probes), size), self.collisions == 0)
+
+        def collide(some: slice) -> None:
+            own = values[some].ravel()
+            ends = np.arange(0, len(own) + 1, self.keys, dtype=np.int32)
+            asked = csr_array((np.ones(len(own), np.int16), own, ends), (len(ends) - 1, len(starts) - 1))
+            counts = asked @ tables
+            places = np.flatnonzero(counts.data >= self.collisions)
+            query = np.searchsorted(counts.indptr, places, "right") - 1
+            listed[some.start + query // len(shifts), counts.indices[places]] = True
+
+        parallel(collide, spans(len(probes), max(1, (1 << 20) // size)))
+        return listed, 32 * (starts[values + 1] - starts[values]).sum(axis=(1, 2))

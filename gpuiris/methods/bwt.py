@@ -1,0 +1,79 @@
+"""Bins by where one short pattern is densest, after Gadde, Adjeroh and Ross (2010).
+
+The Burrows-Wheeler transform sorts a row's rotations, and those that begin with a pattern form one
+interval. Only that interval's length is needed, which a histogram of the rotations' first bits
+gives without the sort. Turning the eye changes no count.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gpuiris.backends.protocol import Backend
+from gpuiris.gallery.store import Store
+from gpuiris.methods.shortlist import Shortlist
+from gpuiris.scores import Scoring
+from gpuiris.templates import Array, Templates, spans
+
+
+def interval_lengths(templates: Templates, length: int, bands: int) -> Array:
+    """(N, bands, 2^length): how many fully valid rotations of a band's rows begin with each pattern."""
+    geometry, patterns, parts = templates.geometry, 1 << length, []
+    band = np.arange(geometry.rows) * bands // geometry.rows
+    for some in spans(len(templates), geometry.chunk_rows):
+        codes, masks = templates[some].unpack()
+        first, valid = np.zeros(codes.shape, np.uint8), np.ones_like(masks)
+        for bit in range(length):
+            first, valid = first + first + np.roll(codes, -bit, -1), valid & np.roll(masks, -bit, -1)
+        slots = (np.arange(len(codes))[:, None] * bands + band)[..., None] * patterns + first
+        parts.append(np.bincount(slots[valid], minlength=len(codes) * bands * patterns).astype(np.int32))
+    return np.concatenate(parts).reshape(len(templates), bands, patterns)
+
+
+def _shares(counts: Array) -> Array:
+    shares: Array = counts / np.maximum(counts.sum(axis=-1, keepdims=True), 1)
+    return shares
+
+
+def steadiest(counts: Array) -> int:
+    """The pattern whose share of a template has the lowest coefficient of variation."""
+    shares = _shares(counts.sum(axis=1))
+    variation = shares.std(axis=0) / np.maximum(shares.mean(axis=0), 1e-12)
+    return int(np.where(shares.any(axis=0), variation, np.inf).argmin())
+
+
+@dataclass(frozen=True)
+class Bwt(Shortlist):
+    """Patterns have `length` bits. `share` of the `bands` are searched, the probe's densest first."""
+
+    name = "bwt"
+    dial, widest = "share", 1.0
+    options: ClassVar[Mapping[str, tuple[float, float]]] = {"share": (0.0, widest), "length": (1, 6), "bands": (1, 64)}
+
+    share: float = 0.5
+    length: int = 4
+    bands: int = 10
+
+    @property
+    def index_settings(self) -> Any:
+        return self.length, self.bands
+
+    def _counts(self, templates: Templates) -> Array:
+        return interval_lengths(templates, self.length, min(self.bands, templates.geometry.rows))
+
+    def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
+        """Densities count from each band's `usual` one, or else one band would take everything."""
+        counts = self._counts(templates)
+        pattern = steadiest(counts)
+        density = counts[..., pattern] / np.maximum(counts.sum(axis=-1), 1)
+        usual = np.median(density, axis=0)
+        return {"pattern": np.array([pattern]), "usual": usual, "bins": (density - usual).argmax(axis=1).astype(np.uint8)}
+
+    def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
+        density = _shares(self._counts(probes))[..., index.read("pattern")[0]] - index.read("usual")
+        places = np.argsort(-density, axis=1, kind="stable").argsort(axis=1)
+        searched = places < math.ceil(round(self.share * density.shape[1], 9))
+        return searched[:, index.read("bins")], scoring.geometry.bits

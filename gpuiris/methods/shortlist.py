@@ -1,0 +1,100 @@
+"""What the indexes that only draw up a shortlist have in common."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from gpuiris.backends.protocol import Backend
+from gpuiris.gallery import Gallery, Segment
+from gpuiris.gallery.store import Store
+from gpuiris.methods.base import Goal, Method, Options, Query
+from gpuiris.scores import Hits, Scoring
+from gpuiris.templates import Array, Geometry, Templates, spans
+
+HELD_PAIRS = 1 << 23
+MAX_FEATURES = 2048
+UNIT = 1024  # a feature vector's length: whole numbers this small multiply exactly in float32
+
+
+def signs(templates: Templates) -> Array:
+    """int8 (N, rows, columns): +1, -1, or 0 where masked."""
+    codes, masks = templates.unpack()
+    signed: Array = 2 * (codes & masks).view(np.int8) - masks.view(np.int8)
+    return signed
+
+
+def block_width(geometry: Geometry) -> int:
+    """The power of two of columns that leaves at most `MAX_FEATURES` blocks, or one in a row."""
+    width = 1
+    while width < geometry.columns and geometry.rows * -(-geometry.columns // width) > MAX_FEATURES:
+        width *= 2
+    return width
+
+
+def stepped_shifts(scoring: Scoring, step: int) -> Array:
+    """Shifts about `step` apart, with zero and both limits among them."""
+    count = -(-scoring.reach // step)
+    return np.linspace(-scoring.reach, scoring.reach, 2 * count + 1).round().astype(int)
+
+
+def to_unit(features: Array) -> Array:
+    """Rows scaled to the length `UNIT`, so that a heavy mask does not bring a template near all."""
+    lengths = np.sqrt(np.square(features, dtype=np.float64).sum(axis=-1, keepdims=True))
+    scaled: Array = np.rint(features * (UNIT / np.maximum(lengths, 1e-9))).astype(np.int16)
+    return scaled
+
+
+def distances(one: Array, other: Array) -> Array:
+    """Between rows of whole numbers no longer than `UNIT`, in that unit. Exact before the root."""
+    one, other = (np.asarray(rows, np.float32) for rows in (one, other))
+    squares = (one * one).sum(axis=1)[:, None] + (other * other).sum(axis=1) - 2 * one @ other.T
+    lengths: Array = np.sqrt(squares) / UNIT
+    return lengths
+
+
+def cluster(points: Array, count: int) -> Array:
+    """Each point's k-means cluster, numbered without gaps. One thread keeps it repeatable."""
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+
+    with warnings.catch_warnings(), _threads().limit(limits=1):
+        warnings.simplefilter("ignore", ConvergenceWarning)  # copies leave some clusters empty
+        model = KMeans(min(count, len(points)), init="random", n_init=1, max_iter=10, random_state=0)
+        labels = model.fit(np.asarray(points, np.float32)).labels_
+    return np.unique(labels, return_inverse=True)[1]
+
+
+@cache
+def _threads() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+@dataclass(frozen=True)
+class Shortlist(Method):
+    """The option `dial` trades hit rate against penetration. At `widest` every row is listed."""
+
+    dial: ClassVar[str]
+    widest: ClassVar[float]
+
+    @classmethod
+    def fit(cls, gallery: Gallery, backend: Backend, goal: Goal, options: Options) -> Self:
+        return cls(**options)
+
+    def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, Array | int]:
+        """Bool (probes, the index's rows); and the bits of the index that each probe read."""
+        raise NotImplementedError
+
+    def search(self, query: Query, prepared: None, segment: Segment, rows: int) -> Hits:
+        index, found = self.index(segment, query.backend), []
+        read = np.zeros(len(query.probes), np.int64)
+        for some in spans(len(query.probes), min(256, max(1, HELD_PAIRS // len(segment)))):
+            listed, read[some] = self.shortlist(query.probes[some], query.goal.scoring, index)
+            probes, candidates = np.nonzero(listed[:, :rows])
+            found.append(query.score(segment, probes + some.start, candidates))
+        query.spend("lookups", 1, read)
+        return Hits.join(found)
