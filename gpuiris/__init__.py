@@ -2,17 +2,19 @@
 
 from gpuiris.backends import doctor
 from gpuiris.demonstration import demo
+from gpuiris.encoding import encode
 from gpuiris.errors import GpuirisError
 from gpuiris.evaluation.forest import Forest
 from gpuiris.evaluation.run import evaluate
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
+from gpuiris.jobs.compare import compare
 from gpuiris.jobs.dedup import Deduplication, dedup, recluster
 from gpuiris.jobs.identify import Identification, identify
 from gpuiris.jobs.indexing import index
 from gpuiris.jobs.jobfile import run
 from gpuiris.jobs.settings import Settings
-from gpuiris.jobs.upkeep import Enrolment, enroll, info, remove
+from gpuiris.jobs.upkeep import Enrolment, enroll, export, info, remove
 from gpuiris.planning import plan
 from gpuiris.progress import show_progress
 from gpuiris.synthetic import synth
@@ -28,11 +30,14 @@ __all__ = [
     "Settings",
     "Table",
     "__version__",
+    "compare",
     "dedup",
     "demo",
     "doctor",
+    "encode",
     "enroll",
     "evaluate",
+    "export",
     "identify",
     "index",
     "info",

@@ -5,16 +5,15 @@ and correlated from ring to ring. A capture mixes in noise of the same kind, tur
 over it, and keeps the signs of the real and imaginary parts.
 """
 
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from gpuiris.errors import OutputError
-from gpuiris.files import PathLike, make_folder, replacing
-from gpuiris.jobs.outputs import claim
+from gpuiris.files import PathLike
+from gpuiris.formats.containers import write_npz
+from gpuiris.jobs.outputs import claim_archive
 from gpuiris.jobs.settings import require_number
 from gpuiris.progress import track
 from gpuiris.templates import Array, Geometry, spans
@@ -184,9 +183,7 @@ def synth(
         require_number(name, value, 0, 1 << 31, whole=True)
     geometry = Geometry(rows, columns)
     if output is not None:
-        if Path(output).suffix.lower() != ".npz":
-            raise OutputError(f"{output} must end in .npz.")
-        claim([Path(output)], ".npz", overwrite)
+        claim_archive(Path(output), overwrite)
     arrays, eyes = _labels(count, captures, duplicates, seed, visit)
     arrays["columns"] = np.array(columns)
     conditions = HARD if hard else CLEAN
@@ -196,14 +193,5 @@ def synth(
         return arrays | {
             name: np.concatenate(list(population.chunks(name))) for name in ("codes", "masks")
         }
-    make_folder(Path(output).parent)
-    header = {"descr": "|u1", "fortran_order": False, "shape": (count, rows, geometry.row_bytes)}
-    with replacing(Path(output)) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for name in ("codes", "masks", *arrays):
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                if name in arrays:
-                    np.lib.format.write_array(member, arrays[name])
-                else:
-                    np.lib.format.write_array_header_1_0(member, header)
-                    member.writelines(chunk.tobytes() for chunk in population.chunks(name))
+    write_npz(Path(output), count, {name: population.chunks(name) for name in ("codes", "masks")} | arrays)
     return arrays

@@ -98,7 +98,7 @@ def test_folders_single_templates_and_missing_labels(here):
     Path("in/more.d/one.npz").rename("in/more.d/one.NPZ")
     for stray in ("Thumbs.db", "._one.npz"):
         Path("in", stray).write_bytes(b"junk")
-    assert gpuiris.enroll("g", "in").enrolled == 3
+    assert gpuiris.enroll("g", "in", id_from="path").enrolled == 3
     assert gpuiris.enroll("g", CODES[3]).templates == 4
     assert gpuiris.enroll("g", {"codes": CODES[4], "ids": "x", "eyes": "L"}).templates == 5
     assert gpuiris.enroll("g", CODES[:0]).enrolled == 0

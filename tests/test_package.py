@@ -14,12 +14,12 @@ from helpers import cli
 
 LAYERS = [
     {"errors", "version"},
-    {"templates", "files", "progress"},
+    {"templates", "extras", "files", "progress"},
     {"scores", "records", "texture", "threads"},
     {"gallery", "formats", "backends"},
     {"methods"},
     {"jobs"},
-    {"synthetic", "evaluation"},
+    {"synthetic", "encoding", "evaluation"},
     {"demonstration", "planning"},
     {"__init__"},
     {"cli"},

@@ -45,7 +45,7 @@ def demo(
 
 @app.command()
 def synth(
-    output: Annotated[Path, Argument(help="The .npz file to write.")],
+    output: o.Archive,
     count: Annotated[int, Option(help="Templates in all.")] = 1000,
     captures: Annotated[int, Option(help="Templates of each of a subject's two eyes.")] = 1,
     duplicates: Annotated[
@@ -69,6 +69,9 @@ def synth(
 def enroll(
     gallery: o.GalleryPath,
     inputs: o.Inputs,
+    format: o.Format = None,
+    id_from: o.IdFrom = None,
+    labels: o.Labels = None,
     encoder: o.Encoder = None,
     skip_bad: o.SkipBad = False,
     allow_mismatch: o.AllowMismatch = False,
@@ -87,6 +90,44 @@ def remove(
 ) -> None:
     """Erase records from a gallery and its indexes, all or nothing."""
     print(f"Removed {gpuiris.remove(gallery, ids):,} records.")
+
+
+@app.command()
+def export(gallery: o.GalleryPath, output: o.Archive, overwrite: o.Overwrite = False) -> None:
+    """Write a gallery's templates and labels to a plain .npz file."""
+    print(f"Wrote {gpuiris.export(gallery, output, overwrite):,} templates to {output}.")
+
+
+@app.command()
+def encode(
+    inputs: Annotated[list[Path], Argument(help="Normalised iris images, or folders of them.")],
+    output: Annotated[Path, Option("--output", "-o", help="The .npz file to write.")],
+    encoder: Annotated[str, Option(help="lg (log-Gabor) or qsw (quadratic spline wavelet).")] = "lg",
+    id_from: o.IdFrom = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Turn normalised iris strips and their masks into 20 x 512 templates."""
+    keywords = o.given(locals())
+    arrays = gpuiris.encode(*keywords.pop("inputs"), **keywords)
+    print(f"Wrote {len(arrays['ids']):,} templates to {output}.")
+
+
+@app.command()
+def compare(
+    items: Annotated[list[str], Argument(help="Two template files; or a gallery and two ids.")],
+    format: o.Format = None,
+    max_shift: o.MaxShift = None,
+    score: o.Score = None,
+    threshold: o.Threshold = None,
+    fpir: o.Fpir = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Explain one pair: its score at each shift, and where the two agree."""
+    keywords = o.given(locals())
+    if len(keywords.pop("items")) not in (2, 3):
+        raise typer.BadParameter("Give two template files, or a gallery and two ids.")
+    show = reports.as_json if keywords.pop("as_json") else reports.comparison
+    show(gpuiris.compare(items[-2], items[-1], items[0] if len(items) == 3 else None, **keywords))
 
 
 @app.command()
@@ -121,12 +162,14 @@ def index(
 def identify(
     gallery: o.GalleryPath,
     probes: o.Inputs,
-    output: Annotated[Path, Option("--output", "-o", help="The CSV file for the hits.")],
+    output: Annotated[Path, Option("--output", "-o", help="The .csv or .parquet file for the hits.")],
     top: Annotated[
         int | None, Option(help="Each probe's K best, matching or not.", metavar="K")
     ] = None,
     overwrite: o.Overwrite = False,
     resume: o.Resume = False,
+    format: o.Format = None,
+    id_from: o.IdFrom = None,
     encoder: o.Encoder = None,
     skip_bad: o.SkipBad = False,
     allow_mismatch: o.AllowMismatch = False,
@@ -158,6 +201,7 @@ def dedup(
     ] = None,
     eyes: o.Eyes = None,
     same_side: o.SameSide = None,
+    parquet: o.Parquet = False,
     overwrite: o.Overwrite = False,
     resume: o.Resume = False,
     method: o.Method = None,
@@ -182,8 +226,10 @@ def recluster(
     run: Annotated[Path, Argument(help="A finished run of dedup.")],
     output: o.RunPath,
     threshold: Annotated[float | None, Option(help="A stricter threshold than the run's.")] = None,
+    marks: Annotated[Path | None, Option(help="The table that the review page saved.")] = None,
     eyes: o.Eyes = None,
     same_side: o.SameSide = None,
+    parquet: o.Parquet = False,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Write a run's tables again, at a stricter threshold or by another rule, with no search."""
@@ -211,6 +257,9 @@ def evaluate(
         bool, Option("--merge-labels", help="Make one eye of those that match across labels.")
     ] = False,
     seed: Annotated[int, Option(help="Decides the split.")] = 0,
+    format: o.Format = None,
+    id_from: o.IdFrom = None,
+    labels: o.Labels = None,
     skip_bad: o.SkipBad = False,
     overwrite: o.Overwrite = False,
     backend: o.Backend = None,

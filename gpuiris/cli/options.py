@@ -6,6 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from gpuiris.backends import BACKENDS
+from gpuiris.formats.inputs import OWN
+from gpuiris.formats.tools import FORMATS
 from gpuiris.jobs.settings import parse_options
 from gpuiris.methods import METHODS
 
@@ -15,11 +17,17 @@ def _search(text: str, *names: str, metavar: str | None = None) -> Any:
 
 
 GalleryPath = Annotated[Path, Argument(help="The gallery's folder.")]
-Inputs = Annotated[list[Path], Argument(help="Template files (.npz, .h5), or folders of them.")]
+Inputs = Annotated[list[Path], Argument(help="Template files, or folders of them.")]
+Archive = Annotated[Path, Argument(help="The .npz file to write.")]
 RunPath = Annotated[Path, Option("--output", "-o", help="The folder for the results.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace this command's earlier results.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint, if there is one.")]
 
+Parquet = Annotated[bool, Option("--parquet", help="Write the tables as Parquet too.")]
+
+Format = Annotated[str | None, Option(help=f"{', '.join([OWN, *FORMATS])}. Default: by name.")]
+IdFrom = Annotated[str | None, Option(help="A file's id is its 'stem' (the default) or its 'path'.")]
+Labels = Annotated[Path | None, Option(help="A CSV table of id, subject and eye.")]
 Encoder = Annotated[str | None, Option(help="The encoder's name, in place of the input's.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="List blank codes and empty masks, and go on.")]
 AllowMismatch = Annotated[

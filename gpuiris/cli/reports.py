@@ -69,6 +69,23 @@ def deduplication(result: Deduplication) -> None:
         print(f"Left out {counts['one_eye_only']:,} pairs of subjects that match on one eye only.")
 
 
+def comparison(pair: dict[str, Any]) -> None:
+    if pair["score"] is None:
+        print("The two masks do not overlap at any shift.")
+        return
+    print(
+        f"Score {pair['score']:.6f}, distance {pair['distance']:.6f} over {pair['valid_bits']:,} "
+        f"valid bits, at shift {pair['shift']}."
+    )
+    verdict = "A match" if pair["match"] else "No match"
+    known = pair["threshold"] is not None
+    print(f"{verdict} at the threshold {pair['threshold']}." if known else "Pass --threshold for a verdict.")
+    print("By shift:", "  ".join(f"{s}: {x:.3f}" for s, x in pair["by_shift"].items()))
+    print("Where they agree (#), partly agree (+), differ (.) or are masked (blank):")
+    for row in pair["picture"]:
+        print("|" + row.translate(str.maketrans("0123456789-", "......++## ")) + "|")
+
+
 def fields(values: dict[str, Any]) -> None:
     for name, value in values.items():
         print(f"{name}: {value}")

@@ -42,7 +42,7 @@ class Dataset:
         for row in np.flatnonzero(records.labels.subjects == b"")[:1]:
             raise InputError(
                 f"Record {records.labels.ids[row].decode()!r} has no subject. To be evaluated, "
-                "every record needs one in `subjects`, and its side in `eyes` if both are there."
+                "every record needs one and, if both are there, its side: pass --labels."
             )
         person = np.unique(records.labels.subjects, return_inverse=True)[1]
         return cls(

@@ -134,6 +134,9 @@ def evaluate(
     enrolled: int | None = None,
     merge_labels: bool = False,
     seed: int = 0,
+    format: str | None = None,
+    id_from: str = "stem",
+    labels: PathLike | None = None,
     skip_bad: bool = False,
     overwrite: bool = False,
     backend: str = "auto",
@@ -163,7 +166,7 @@ def evaluate(
         require_number("enrolled", enrolled, 2, math.inf, whole=True)
     if output is not None:
         _claimed(Path(output), overwrite)
-    dataset = Dataset.of(read_records(inputs, skip_bad, MAX_LABELLED))
+    dataset = Dataset.of(read_records(inputs, skip_bad, MAX_LABELLED, format=format, id_from=id_from, labels=labels))
     extra = None if distractors is None else read_records([distractors], skip_bad).templates
     templates = dataset.records.templates
     if extra is not None and extra.geometry != templates.geometry:

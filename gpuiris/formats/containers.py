@@ -1,10 +1,10 @@
-"""Opens `.npz` and `.h5` files as named arrays that are read a slice at a time."""
+"""`.npz` and `.h5` files as named arrays that are read or written a slice at a time."""
 
 import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 
 from gpuiris.errors import InputError
+from gpuiris.files import make_folder, replacing
 from gpuiris.templates import Array
 
 KEYS = ("codes", "masks", "columns", "ids", "subjects", "eyes", "encoder")
@@ -51,7 +52,7 @@ class _Member:
 
 
 @contextmanager
-def open_npz(path: Path) -> Iterator[Mapping[str, Any]]:
+def open_npz(path: Path, keys: Sequence[str] = KEYS) -> Iterator[Mapping[str, Any]]:
     with ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(path))
         arrays: dict[str, Any] = {}
@@ -61,7 +62,7 @@ def open_npz(path: Path) -> Iterator[Mapping[str, Any]]:
                 info.filename.removesuffix(".npy"),
                 stack.enter_context(archive.open(info)),
             )
-            arrays[name] = _Member(name, stream, info.file_size) if name in KEYS else None
+            arrays[name] = _Member(name, stream, info.file_size) if name in keys else None
         yield arrays
 
 
@@ -74,3 +75,20 @@ def open_h5(path: Path) -> Iterator[Mapping[str, Any]]:
             if item is not None and (not isinstance(item, h5py.Dataset) or item.shape is None):
                 raise InputError(f"'{name}' must be a dataset.")
         yield arrays
+
+
+def write_npz(path: Path, count: int, arrays: Mapping[str, Array | Iterable[Array]]) -> None:
+    """An array may come as chunks of one type, at least one, with `count` rows in all."""
+    make_folder(path.parent)
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                if isinstance(array, np.ndarray):
+                    np.lib.format.write_array(member, array)
+                    continue
+                for place, chunk in enumerate(array):
+                    if place == 0:
+                        header = np.lib.format.header_data_from_array_1_0(np.ascontiguousarray(chunk))
+                        header["shape"] = (count, *chunk.shape[1:])
+                        np.lib.format.write_array_header_1_0(member, header)
+                    member.write(chunk.tobytes())

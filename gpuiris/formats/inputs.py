@@ -1,15 +1,17 @@
-"""Finds the inputs that a user names, and reads them as chunks of records."""
+"""Reads the inputs that a user names as chunks of records."""
 
 import os
+import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -17,105 +19,190 @@ from gpuiris.errors import InputError
 from gpuiris.files import PathLike
 from gpuiris.formats.arrays import ArraySource
 from gpuiris.formats.containers import open_h5, open_npz
+from gpuiris.formats.finding import ID_SOURCES, Found, files_in, with_masks
+from gpuiris.formats.tools import FORMATS, open_iris
+from gpuiris.formats.tools.base import Format, Template
 from gpuiris.formats.values import read_labels
-from gpuiris.records import Records
-from gpuiris.templates import Array
+from gpuiris.progress import log
+from gpuiris.records import Labels, Records
+from gpuiris.templates import Geometry, Templates
 
-Input: TypeAlias = PathLike | Mapping[str, Any] | Array
+# A path; a mapping of our arrays; bare codes; or open-iris's templates, one or a list.
+Input: TypeAlias = PathLike | Any
 
 OPENERS = {".npz": open_npz, ".h5": open_h5, ".hdf5": open_h5}
+OWN = "gpuiris"
 _UNREADABLE = (
-    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, SyntaxError, EOFError, OSError),
-    *(ValueError, TypeError, KeyError, RuntimeError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, struct.error, SyntaxError, EOFError),
+    *(OSError, ValueError, TypeError, KeyError, RuntimeError, OverflowError),
 )
 
 
-@dataclass(frozen=True)
-class Source:
-    """One file or set of arrays. `stem` starts the ids of records that have none."""
+@contextmanager
+def blamed(name: object) -> Iterator[None]:
+    """Put the file's name on whatever goes wrong in reading it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
+    except _UNREADABLE as error:
+        raise InputError(
+            f"{name} cannot be read ({error}). It may be truncated or of another format; save or "
+            "copy it again, or pass --format."
+        ) from error
+
+
+class Source(Protocol):
+    """Templates of one geometry and encoder. `count` is only a guide to progress."""
 
     name: str
-    stem: str | None
-    _open: Callable[[], AbstractContextManager[Mapping[str, Any]]]
-
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"{self.name}: {error}") from None
-        except _UNREADABLE as error:
-            raise InputError(
-                f"{self.name} cannot be read ({error}). It may be truncated or of another "
-                "format; save or copy it again."
-            ) from error
-
-    def header(self) -> ArraySource:
-        """The geometry, count and encoder."""
-        with self._blamed(), self._open() as arrays:
-            return ArraySource(arrays)
+    geometry: Geometry
+    encoder: str | None
+    count: int
 
     def chunks(self, first_number: int) -> Iterator[Records]:
-        """Arrays in memory without ids are numbered from `first_number`."""
-        with self._blamed(), self._open() as arrays:
-            source, first = ArraySource(arrays), 0
+        """Templates in memory without ids are numbered from `first_number`."""
+
+
+class _Arrays:
+    """Our own format. `stem` starts the ids of records that have none."""
+
+    def __init__(self, name: str, stem: str | None, opened: Callable[[], AbstractContextManager[Any]]) -> None:
+        self.name, self._stem, self._opened = name, stem, opened
+        with blamed(name), opened() as arrays:
+            header = ArraySource(arrays)
+        self.geometry, self.encoder, self.count = header.geometry, header.encoder, header.count
+
+    def chunks(self, first_number: int) -> Iterator[Records]:
+        with blamed(self.name), self._opened() as arrays:
+            source, first, stem = ArraySource(arrays), 0, self._stem
             for records in source:
                 if not records.labels.ids[0]:
                     rows = range(first, first + len(records))
-                    if self.stem is None:
+                    if stem is None:
                         ids = [str(first_number + row) for row in rows]
                     else:
-                        ids = [self.stem if source.single else f"{self.stem}:{row}" for row in rows]
+                        ids = [stem if source.single else f"{stem}:{row}" for row in rows]
                     labels = replace(records.labels, ids=read_labels("ids", ids, first))
                     records = replace(records, labels=labels)
                 first += len(records)
                 yield records
 
 
-def _held(arrays: Mapping[str, Any]) -> AbstractContextManager[Mapping[str, Any]]:
-    return nullcontext(arrays)
+class _Singles:
+    """Templates that come one at a time, each with the name of its file."""
+
+    def __init__(self, name: str, count: int, items: Callable[[], Iterator[tuple[str, Template]]]) -> None:
+        self.name, self.count, self._items = name, count, items
+        self._first, template = next(items(), (name, None))
+        if template is None:
+            raise InputError(f"{name} holds no template.")
+        with blamed(self._first):
+            self.geometry, self.encoder = Geometry(*template.code.shape), template.encoder
+
+    def _checked(self, number: int, origin: str, template: Template) -> tuple[Any, ...]:
+        code, shape = template.code, (self.geometry.rows, self.geometry.columns)
+        mask = np.ones_like(code) if template.mask is None else template.mask
+        place = origin if template.line is None else f"{origin}, record {template.line}"
+        if (code.shape, template.encoder) != (shape, self.encoder):
+            raise InputError(
+                f"{place} is {code.shape} from {template.encoder}, but {self._first} is {shape} "
+                f"from {self.encoder}. Each encoder needs its own gallery."
+            )
+        if mask.shape != shape:
+            raise InputError(f"{place} has a code of {shape}, but a mask of {mask.shape}.")
+        with blamed(place):
+            if not (name := read_labels("id", [number if template.id is None else template.id])[0]):
+                raise InputError("its id is empty.")
+        return code, mask, name
+
+    def chunks(self, first_number: int) -> Iterator[Records]:
+        items = (self._checked(number, *item) for number, item in enumerate(self._items(), first_number))
+        while chunk := list(islice(items, 4 * self.geometry.chunk_rows)):
+            codes, masks, ids = map(np.array, zip(*chunk, strict=True))
+            yield Records(Templates.pack(codes, masks), replace(Labels.blank(len(ids)), ids=ids))
 
 
-def _file(path: Path, relative: Path) -> Source:
-    return Source(
-        str(path), relative.with_suffix("").as_posix(), partial(OPENERS[path.suffix.lower()], path)
-    )
+def _from_files(kind: Format, files: list[Found], id_from: str) -> Source:
+    def items() -> Iterator[tuple[str, Template]]:
+        for file in files:
+            with blamed(file.path):
+                for template in kind.read(file.path, file.mask):
+                    name = file.id(id_from) + ("" if template.line is None else f":{template.line}")
+                    yield str(file.path), replace(template, id=name if template.id is None else template.id)
+
+    count = 0
+    for file in files:
+        with blamed(file.path):
+            count += kind.count(file.path)
+    more = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
+    return _Singles(f"{files[0].path}{more}", count, items)
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """Files of a known type, in order, less hidden ones such as macOS's `._` twins."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    seen = set()
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        fresh = Path(parent).resolve() not in seen
-        seen.add(Path(parent).resolve())
-        folders[:] = sorted(name for name in folders if fresh and not name.startswith("."))
-        for name in sorted(names) if fresh else ():
-            if not name.startswith(".") and Path(name).suffix.lower() in OPENERS:
-                yield Path(parent, name)
-
-
-def find_sources(inputs: Iterable[Input]) -> list[Source]:
-    sources = []
-    kinds = ", ".join(OPENERS)
-    for given in inputs:
-        if not isinstance(given, str | os.PathLike):
+def _from_memory(given: Any) -> Source:
+    listed = given if isinstance(given, list | tuple) else [given]
+    if not (len(listed) and open_iris.is_template(listed[0])):
+        with blamed("the arrays"):
             arrays = given if isinstance(given, Mapping) else {"codes": np.asarray(given)}
-            sources.append(Source("the arrays", None, partial(_held, arrays)))
-            continue
-        path = Path(given)
-        if path.is_dir():
-            files = [_file(file, file.relative_to(path)) for file in _walk(path)]
-            if not files:
-                raise InputError(f"{path} holds no file of a known type ({kinds}).")
-            sources += files
-        elif not path.exists():
-            raise InputError(f"{path} does not exist. Check the path.")
-        elif path.suffix.lower() not in OPENERS:
-            raise InputError(f"{path} is not of a known type ({kinds}).")
-        else:
-            sources.append(_file(path, Path(path.name)))
-    return sources
+        return _Arrays("the arrays", None, lambda: nullcontext(arrays))
+
+    def items() -> Iterator[tuple[str, Template]]:
+        for number, item in enumerate(listed):
+            with blamed(f"template {number}"):
+                yield f"template {number}", open_iris.convert(item)
+
+    return _Singles("the templates", len(listed), items)
+
+
+def _classified(file: Found, forced: str | None) -> tuple[Format | str, Found] | None:
+    """The file's format, and the file with its stem; None for a mask or a stray file."""
+    kinds = list(FORMATS.values()) if forced is None else [FORMATS[forced]] if forced != OWN else []
+    for kind in kinds:
+        if file.ending(kind.mask_endings):
+            return None
+        # With the format given, an extension alone is enough, and a named file needs not even that.
+        loose = [f".{end.rpartition('.')[2]}" for end in kind.endings] + [file.path.suffix.lower()] * file.named
+        if (ending := file.ending([*kind.endings, *(loose if forced else ())])) is not None:
+            if ending.endswith(("json", "jsonl")) and not (forced or file.named or open_iris.holds_templates(file.path)):
+                log.warning(f"Passing over {file.path}, which has no '{open_iris.KEY}'.")
+                return None
+            return kind, file.without(ending)
+    if forced in (None, OWN) and (ending := file.ending(OPENERS)):
+        return OWN, file.without(ending)
+    if file.named:
+        raise InputError(f"{file.path} is not of a known format. Pass --format: {', '.join([OWN, *FORMATS])}.")
+    return None
+
+
+def find_sources(inputs: Sequence[Input], format: str | None = None, id_from: str = "stem") -> list[Source]:
+    """Files of one tool count as one source, which stands where the first of them does."""
+    for name, value, choices in (("format", format or OWN, [OWN, *FORMATS]), ("id_from", id_from, ID_SOURCES)):
+        if value not in choices:
+            raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    files = {place: files_in(Path(own)) for place, own in enumerate(inputs) if isinstance(own, str | os.PathLike)}
+    makers: list[Callable[[], Source]] = []
+    groups: dict[Format, list[Found]] = {}
+    used: set[int] = set()
+
+    def from_group(kind: Format) -> Source:
+        return _from_files(kind, with_masks(groups[kind], chain(*files.values()), kind.mask_endings), id_from)
+
+    for place, given in enumerate(inputs):
+        if place not in files:
+            makers.append(partial(_from_memory, given))
+        for kind, file in filter(None, (_classified(file, format) for file in files.get(place, ()))):
+            used.add(place)
+            if isinstance(kind, str):
+                opened = partial(OPENERS[file.path.suffix.lower()], file.path)
+                makers.append(partial(_Arrays, str(file.path), file.id(id_from), opened))
+                continue
+            if kind not in groups:
+                makers.append(partial(from_group, kind))
+            groups.setdefault(kind, []).append(file)
+    masks = [ending for kind in groups for ending in kind.mask_endings]
+    for place, own in files.items():
+        if place not in used and not any(file.ending(masks) for file in own):
+            raise InputError(f"{inputs[place]} holds no template of a known format. Pass --format.")
+    return [make() for make in makers]

@@ -1,21 +1,23 @@
-"""Result tables, and their CSV form."""
+"""Result tables, and their CSV and Parquet forms."""
 
 from __future__ import annotations
 
 import csv
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from gpuiris.extras import require
 from gpuiris.files import replacing
 from gpuiris.records import as_text
 from gpuiris.templates import Array, spans
 
 DECIMALS = 9
-_FORMULA_STARTS = ["=", "+", "-", "@", "\t", "\r", "\n"]
+FORMULA_STARTS = ["=", "+", "-", "@", "\t", "\r", "\n"]
 
 
 class Table:
@@ -50,6 +52,20 @@ class Table:
         for row in zip(*(column.tolist() for column in self.columns.values()), strict=True):
             yield dict(zip(self.columns, row, strict=True))
 
+    def to_arrow(self) -> Any:
+        arrow = require("pyarrow", "parquet")
+        return arrow.table(
+            {
+                name: arrow.array(column.astype(object), arrow.string())
+                if column.dtype.kind in "TU"
+                else arrow.array(column, from_pandas=True)
+                for name, column in self.columns.items()
+            }
+        )
+
+    def to_pandas(self) -> Any:
+        return self.to_arrow().to_pandas()
+
     def __repr__(self) -> str:
         return f"Table({len(self)} rows: {', '.join(self.columns)})"
 
@@ -65,14 +81,13 @@ def _cells(column: Array) -> Any:
     cells = column.tolist()
     if column.dtype.kind in "TU":
         # A leading apostrophe keeps a spreadsheet from running the text as a formula.
-        for row in np.flatnonzero(np.isin(column.astype("U1"), _FORMULA_STARTS)):
+        for row in np.flatnonzero(np.isin(column.astype("U1"), FORMULA_STARTS)):
             cells[row] = "'" + cells[row]
     return cells
 
 
-def write_csv(path: Path, parts: Iterable[Table]) -> int:
-    """Write the header of the first part and the rows of all; return how many rows."""
-    count = 0
+def write_csv(path: Path, parts: Iterable[Table]) -> None:
+    """Write the header of the first part and the rows of all."""
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as stream:
         # With "\r\n" as its line ending, the csv module quotes both characters inside a cell.
         writer = csv.writer(SimpleNamespace(write=lambda line: stream.write(line[:-2] + "\n")))
@@ -82,5 +97,19 @@ def write_csv(path: Path, parts: Iterable[Table]) -> int:
             for rows in spans(len(table), 1 << 16):
                 cells = (_cells(column[rows]) for column in table.columns.values())
                 writer.writerows(zip(*cells, strict=True))
-            count += len(table)
-    return count
+
+
+def write_parquet(path: Path, parts: Iterable[Table]) -> None:
+    parquet, tables = require("pyarrow.parquet", "parquet"), (part.to_arrow() for part in parts)
+    first = next(tables)
+    with replacing(path) as draft, parquet.ParquetWriter(draft, first.schema) as writer:
+        for table in filter(len, chain([first], tables)):
+            writer.write_table(table)
+
+
+def table_writer(suffix: str) -> Callable[[Path, Iterable[Table]], None]:
+    """Fails now, not after the search, if a library is missing."""
+    if suffix == ".csv":
+        return write_csv
+    require("pyarrow.parquet", "parquet")
+    return write_parquet

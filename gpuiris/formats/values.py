@@ -23,14 +23,15 @@ class BitReader:
     def __call__(self, chunk: Array, first: int) -> Array:
         """`chunk` is (N, rows, columns or row bytes), and `first` its place in the whole."""
         if self._columns is None:
-            return np.ascontiguousarray(np.packbits(self._bits(chunk, first), axis=-1))
+            return np.ascontiguousarray(np.packbits(self.bits(chunk, first), axis=-1))
         packed = np.array(chunk, np.uint8, order="C")
         if chunk.dtype != np.uint8 and (packed != chunk).any():
             raise InputError(f"packed '{self._name}' must be bytes, as numpy.packbits gives.")
         packed[..., -1] &= 0xFF << -self._columns % 8 & 0xFF
         return packed
 
-    def _bits(self, chunk: Array, first: int) -> Array:
+    def bits(self, chunk: Array, first: int) -> Array:
+        """An unpacked chunk as booleans."""
         if chunk.dtype == bool:
             return chunk
         low, high = chunk.min().item(), chunk.max().item()
@@ -78,14 +79,18 @@ def read_labels(name: str, values: Any, first: int = 0) -> Array:
     return np.array(labels, "S")
 
 
+def eye_number(name: str) -> int:
+    if (eye := _EYES.get(name.strip().lower())) is None:
+        raise InputError(f"{name!r} is not an eye. Use L or left, R or right, or leave it empty.")
+    return eye
+
+
 def read_eyes(values: Any, first: int = 0) -> Array:
     names, places, inverse = np.unique(read_labels("eyes", values, first), True, True)
-    eyes = [_EYES.get(name.decode().strip().lower()) for name in names]
-    if None in eyes:
-        wrong = eyes.index(None)
-        raise InputError(
-            f"'eyes' of record {first + places[wrong]} is {names[wrong].decode()!r}. "
-            "Use L or left, R or right, or leave it empty."
-        )
-    known: Array = np.array(eyes, np.uint8)[inverse]
-    return known
+    eyes = np.empty(len(names), np.uint8)
+    for row, name in enumerate(names):
+        try:
+            eyes[row] = eye_number(name.decode())
+        except InputError as error:
+            raise InputError(f"'eyes' of record {first + places[row]}: {error}") from None
+    return eyes[inverse]

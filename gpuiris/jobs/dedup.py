@@ -15,26 +15,29 @@ import numpy as np
 
 from gpuiris.errors import InputError, OutputError
 from gpuiris.files import LOCK, PARTIAL, PathLike, locked, make_folder, write_json
-from gpuiris.formats.tables import Table, write_csv
+from gpuiris.formats.tables import Table, table_writer
 from gpuiris.gallery import Gallery
 from gpuiris.jobs import recall
 from gpuiris.jobs.checkpoint import RECORD, Checkpoint
 from gpuiris.jobs.findings import Findings
+from gpuiris.jobs.marks import read_marks
 from gpuiris.jobs.outputs import refuse_inside_gallery
 from gpuiris.jobs.plan import Plan, Threshold, opened
+from gpuiris.jobs.review import Review
 from gpuiris.jobs.search import advance_to_end, announce, running, summarise
 from gpuiris.jobs.settings import Settings, require_choice
 from gpuiris.jobs.subjects import EYE_RULES
 from gpuiris.jobs.tiles import Batch, batch_size
 from gpuiris.methods import METHODS
-from gpuiris.progress import track
+from gpuiris.progress import log, track
 
 Rule: TypeAlias = dict[str, Any]
 Given: TypeAlias = Mapping[str, Any]
 
-DEFAULT_RULE: Rule = {"eyes": "either", "same_side": False}
+DEFAULT_RULE: Rule = {"eyes": "either", "same_side": False, "marks": []}
 TABLES = ("pairs", "duplicates", "clusters", "conflicts", "status")
 SUMMARY = "summary.json"
+REVIEW = "review.html"
 STATE = "checkpoint"
 
 
@@ -59,7 +62,8 @@ class Deduplication:
 
 def _results(folder: Path) -> list[Path]:
     """The summary comes first, as it is what marks a run complete."""
-    return [folder / SUMMARY, *(folder / f"{name}.csv" for name in TABLES)]
+    tables = (folder / f"{name}{suffix}" for name in TABLES for suffix in (".csv", ".parquet"))
+    return [folder / SUMMARY, folder / REVIEW, *tables]
 
 
 def _withdraw(folder: Path) -> None:
@@ -140,6 +144,8 @@ def _start(
         if earlier
         else Plan.make(gallery, Settings(**given))
     )
+    if earlier and "marks" in rule:  # a later mark overrules an earlier one
+        rule["marks"] = earlier.record["rule"]["marks"] + rule["marks"]
     record: dict[str, Any] = plan.record() | {
         "token": secrets.token_hex(8),
         "since": 0,
@@ -175,7 +181,7 @@ def _take_over(plan: Plan, checkpoint: Checkpoint, folder: Path | None) -> None:
             checkpoint.add(stop, hits[plan.goal.matches(hits)], {})
 
 
-def _finish(plan: Plan, checkpoint: Checkpoint, folder: Path | None, rule: Rule) -> Deduplication:
+def _finish(plan: Plan, checkpoint: Checkpoint, folder: Path | None, rule: Rule, suffixes: list[str]) -> Deduplication:
     _take_over(plan, checkpoint, folder)
     gallery, since, size = (
         plan.gallery,
@@ -184,6 +190,7 @@ def _finish(plan: Plan, checkpoint: Checkpoint, folder: Path | None, rule: Rule)
     )
     summary = announce(plan, len(gallery) * (len(gallery) - 1) // 2)
     summary |= {"outgrown": plan.threshold.warn_if_outgrown(len(gallery)), "since": since, **rule}
+    summary["marks"] = len(rule["marks"])
     edges = sorted(
         {
             checkpoint.done,
@@ -207,17 +214,24 @@ def _finish(plan: Plan, checkpoint: Checkpoint, folder: Path | None, rule: Rule)
             truth = recall.true_matches(plan, runner, plan.gallery.templates(rows))
             ends = np.sort([rows[truth.probe], truth.gallery], axis=0)
             summary["audit"] = recall.audit(len(rows), ends[:, ends[0] < ends[1]], findings.hits())
+    review = Review(plan, findings) if folder else None
     if folder:
         _withdraw(folder)
     with track("Writing", len(TABLES), "tables") as advance:
         for name in TABLES:
-            pieces = getattr(findings, name)()
+            pieces = getattr(findings, name)
             if folder:
-                write_csv(folder / f"{name}.csv", pieces)
+                for suffix in suffixes:
+                    table_writer(suffix)(folder / f"{name}{suffix}", pieces())
             elif name in ("clusters", "conflicts"):  # these fill in the remaining counts
-                deque(pieces, maxlen=0)
+                deque(pieces(), maxlen=0)
             advance(1)
-    return Deduplication(findings, summary | {"counts": findings.counts})
+    summary["counts"] = findings.counts
+    if findings.counts["contradicted_marks"]:
+        log.warning("Some subjects marked as different are still in one cluster, linked by others.")
+    if folder and review:
+        review.write(folder / REVIEW, summary, checkpoint.record["token"])
+    return Deduplication(findings, summary)
 
 
 def _run(
@@ -227,12 +241,15 @@ def _run(
     append: bool,
     resume: bool,
     overwrite: bool,
+    parquet: bool,
     rule: Rule,
     given: Given,
 ) -> Deduplication:
     started, folder = time.perf_counter(), None if output is None else Path(output)
     rule = {name: value for name, value in rule.items() if value is not None}
     require_choice("eyes", rule.get("eyes", "either"), EYE_RULES)
+    suffixes = [".csv", ".parquet"][: 1 + parquet]
+    table_writer(suffixes[-1])
     with _claimed(folder, resume or overwrite):
         checkpoint = Checkpoint.load(folder / STATE) if folder and resume else None
         if checkpoint:
@@ -240,7 +257,7 @@ def _run(
         else:
             earlier = None if earlier_run is None else _finished_run(Path(earlier_run), folder)
             plan, checkpoint = _start(gallery, folder, earlier, append, rule, given)
-        result = _finish(plan, checkpoint, folder, checkpoint.record["rule"] | rule)
+        result = _finish(plan, checkpoint, folder, checkpoint.record["rule"] | rule, suffixes)
         result.summary["seconds"] = time.perf_counter() - started
         if folder:
             write_json(folder / SUMMARY, result.summary)
@@ -256,17 +273,19 @@ def dedup(
     same_side: bool | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    parquet: bool = False,
     **settings: Any,
 ) -> Deduplication:
     """Compare every record with every other. `settings` are the fields of `Settings`.
 
-    With `output`, the run keeps its checkpoint and writes its tables in that folder. With `since`,
+    With `output`, the run keeps its checkpoint and writes its tables and review page in that folder,
+    the tables also as Parquet if `parquet`. With `since`,
     an earlier run's folder, only the records enrolled after it are searched, and the tables cover
     both. Two subjects are duplicates if `eyes` is "either" (the default) or "both" and those
     match; with `same_side`, a left eye that matches a right one does not count.
     """
     rule = {"eyes": eyes, "same_side": same_side}
-    return _run(opened(gallery), output, since, True, resume, overwrite, rule, settings)
+    return _run(opened(gallery), output, since, True, resume, overwrite, parquet, rule, settings)
 
 
 def recluster(
@@ -275,12 +294,16 @@ def recluster(
     output: PathLike | None = None,
     *,
     threshold: float | None = None,
+    marks: PathLike | None = None,
     eyes: str | None = None,
     same_side: bool | None = None,
     overwrite: bool = False,
+    parquet: bool = False,
 ) -> Deduplication:
-    """A finished run's tables at a stricter threshold or by another rule, with no search."""
-    rule = {"eyes": eyes, "same_side": same_side}
-    return _run(
-        opened(gallery), output, run, False, False, overwrite, rule, {"threshold": threshold}
-    )
+    """A finished run's tables at a stricter threshold or by another rule, with no search.
+
+    `marks` is the table that the review page saves. Runs that build on this one keep them.
+    """
+    target, rule = opened(gallery), dict[str, Any](eyes=eyes, same_side=same_side)
+    rule["marks"] = None if marks is None else read_marks(Path(marks), target.labels())
+    return _run(target, output, run, False, False, overwrite, parquet, rule, {"threshold": threshold})

@@ -1,16 +1,17 @@
 """The tables of a de-duplication, derived from its matching pairs in bounded memory."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
 
 from gpuiris.formats.tables import Table
 from gpuiris.jobs.checkpoint import Checkpoint
+from gpuiris.jobs.marks import Mark, marked_subjects
 from gpuiris.jobs.plan import Plan
 from gpuiris.jobs.status import FairChance, status_counts, statuses
-from gpuiris.jobs.subjects import Duplicates, Subjects, score_records
+from gpuiris.jobs.subjects import Duplicates, Evidence, Subjects, score_records
 from gpuiris.records import EYE_NAMES, Labels
 from gpuiris.scores import Hits
 from gpuiris.templates import Array, spans
@@ -46,7 +47,7 @@ class Groups:
 class Findings:
     """Each table comes in pieces, at least one. Records removed by now are left out."""
 
-    def __init__(self, plan: Plan, checkpoint: Checkpoint, eyes: str, same_side: bool) -> None:
+    def __init__(self, plan: Plan, checkpoint: Checkpoint, eyes: str, same_side: bool, marks: Sequence[Mark] = ()) -> None:
         self._plan, self._checkpoint, self._need_both = plan, checkpoint, eyes == "both"
         fair_chance = FairChance(plan)
         parts = [
@@ -58,20 +59,22 @@ class Findings:
             for s in plan.gallery.segments()
         ]
         labels, valid_bits, fair = zip(*parts, strict=True)
-        self._labels, self._fair = Labels.join(labels), np.concatenate(fair)
-        self._live = self._labels.ids != b""
-        self._subjects = Subjects(self._labels, np.concatenate(valid_bits))
-        self._duplicates = Duplicates(plan, self._subjects, self.hits, same_side)
-        self._eye_of = 3 * self._subjects.of + self._labels.eyes
-        self._same_eye, self._clusters = Groups(len(self._labels)), Groups(len(self._labels))
-        self._matched = np.zeros(len(self._labels), bool)
+        self.labels, self._fair = Labels.join(labels), np.concatenate(fair)
+        self._live = self.labels.ids != b""
+        self.subjects = Subjects(self.labels, np.concatenate(valid_bits))
+        self.evidence = Duplicates(plan, self.subjects, self.hits, same_side)
+        self._marks = marked_subjects(marks, self.subjects)
+        self.watch: Callable[[Evidence], None] | None = None  # is shown the first pass's duplicates
+        self._eye_of = 3 * self.subjects.of + self.labels.eyes
+        self._same_eye, self.groups = Groups(len(self.labels)), Groups(len(self.labels))
+        self._matched = np.zeros(len(self.labels), bool)
         self.counts = {"templates": int(self._live.sum()), "pairs": 0}
         self.counts["subjects"] = int(
-            (self._live & (self._subjects.of == np.arange(len(self._live)))).sum()
+            (self._live & (self.subjects.of == np.arange(len(self._live)))).sum()
         )
         for hits in self.hits():
             self.counts["pairs"] += len(hits)
-            across = self._subjects.of[hits.probe] != self._subjects.of[hits.gallery]
+            across = self.subjects.of[hits.probe] != self.subjects.of[hits.gallery]
             # Two covered captures that match each other show nothing about other subjects.
             for ends in (hits.probe, hits.gallery):
                 self._matched[ends[across | self._fair[ends]]] = True
@@ -85,7 +88,7 @@ class Findings:
             yield hits if live.all() else hits[live]
 
     def pairs(self) -> Iterator[Table]:
-        ids, scoring = self._labels.ids, self._plan.goal.scoring
+        ids, scoring = self.labels.ids, self._plan.goal.scoring
         for hits in chain([Hits.join([])], self.hits()):
             yield Table(id_a=ids[hits.probe], id_b=ids[hits.gallery], **hits.described(scoring))
 
@@ -93,34 +96,44 @@ class Findings:
         for some in spans(len(self._live), 1 << 18):
             rows = some.start + np.flatnonzero(self._live[some])
             yield Table(
-                id=self._labels.ids[rows], status=statuses(self._matched[rows], self._fair[rows])
+                id=self.labels.ids[rows], status=statuses(self._matched[rows], self._fair[rows])
             )
 
     def duplicates(self) -> Iterator[Table]:
         counts = dict.fromkeys(("duplicates", "swapped", "one_eye_only"), 0)
-        for evidence in self._duplicates:
+        same, different = self._marks
+        self.groups.link(*same)
+        for evidence in self.evidence:
             counts["one_eye_only"] += int((~evidence.both).sum())
             evidence = evidence[evidence.both] if self._need_both else evidence
-            self._clusters.link(evidence.a, evidence.b)
-            table = self._duplicates.table(evidence)
+            if different.size:
+                size = len(self.labels)
+                cleared = np.isin(evidence.a * size + evidence.b, different[0] * size + different[1])
+                evidence = evidence[~cleared]
+            self.groups.link(evidence.a, evidence.b)
+            if self.watch and "duplicates" not in self.counts:
+                self.watch(evidence)
+            table = self.evidence.table(evidence)
             counts["duplicates"] += len(table)
             counts["swapped"] += int(table.swapped.sum())
             yield table
+        # Subjects marked different can still share a cluster, through others.
+        counts["contradicted_marks"] = int(np.equal(*self.groups.of[different]).sum())
         self.counts |= counts
 
     def clusters(self) -> Iterator[Table]:
         if "duplicates" not in self.counts:
             deque(self.duplicates(), maxlen=0)
-        group = self._clusters.of
+        group = self.groups.of
         members = np.flatnonzero(np.bincount(group)[group] > 1)
         members = members[np.argsort(group[members], kind="stable")]
         names, numbers = np.unique(group[members], return_inverse=True)
         self.counts["clusters"] = len(names)
-        yield Table(subject=self._subjects.names(members), cluster=numbers + 1)
+        yield Table(subject=self.subjects.names(members), cluster=numbers + 1)
 
     def _split_eyes(self) -> Array:
         """The records, in order of eye, of each eye whose clear records are not all linked."""
-        rows = np.flatnonzero((self._labels.eyes > 0) & self._fair)
+        rows = np.flatnonzero((self.labels.eyes > 0) & self._fair)
         rows = rows[np.argsort(self._eye_of[rows], kind="stable")]
         eye = self._eye_of[rows]
         split = (np.diff(eye) == 0) & (np.diff(self._same_eye.of[rows]) != 0)
@@ -141,9 +154,9 @@ class Findings:
                 self._same_eye.link(one[found], other[found])
 
     def conflicts(self) -> Iterator[Table]:
-        if not self._plan.method.exact:
+        if not self._plan.method.exact and "conflicts" not in self.counts:
             self._recheck(self._split_eyes())
-        rows, labels = self._split_eyes(), self._labels
+        rows, labels = self._split_eyes(), self.labels
         eye, group = self._eye_of[rows], self._same_eye.of[rows]
         order = np.lexsort((group, eye))
         rows, number = rows[order], (np.diff(group[order], prepend=-1) != 0).cumsum()

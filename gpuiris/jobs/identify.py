@@ -14,7 +14,7 @@ import xxhash
 from gpuiris.errors import InputError, OutputError
 from gpuiris.files import PathLike, make_folder
 from gpuiris.formats.inputs import Input
-from gpuiris.formats.tables import Table, write_csv
+from gpuiris.formats.tables import Table, table_writer
 from gpuiris.gallery import Gallery
 from gpuiris.jobs import recall
 from gpuiris.jobs.checkpoint import Checkpoint
@@ -70,7 +70,6 @@ def _gather(intake: Intake) -> tuple[Templates, Array, str]:
     The bits go to unnamed files, so that memory does not grow with them.
     """
     assert intake.geometry is not None
-    shape = (intake.count, intake.geometry.rows, intake.geometry.row_bytes)
     digest, ids, valid_bits = xxhash.xxh3_128(), [Labels.blank(0).ids], [np.empty(0, np.int32)]
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
@@ -83,15 +82,17 @@ def _gather(intake: Intake) -> tuple[Templates, Array, str]:
                 digest.update(bits.data)
             ids.append(records.labels.ids)
             valid_bits.append(records.templates.valid_bits)
+        shape = (sum(map(len, ids)), intake.geometry.rows, intake.geometry.row_bytes)
         codes, masks = (
             np.asarray(np.memmap(file, np.uint8, "r", 0, shape))
-            if intake.count
+            if shape[0]
             else np.empty(shape, np.uint8)
             for file in files
         )
     if (repeat := first_repeat(np.sort(np.concatenate(ids)))) is not None:
         raise InputError(
-            f"The id {quoted(repeat)} stands more than once in the probes. Give each its own."
+            f"The id {quoted(repeat)} stands more than once in the probes. Give each its own; "
+            "files in different folders get theirs by --id-from path."
         )
     probes = Templates.counted(codes, masks, intake.geometry.columns, np.concatenate(valid_bits))
     return probes, np.concatenate(ids), digest.hexdigest()
@@ -124,6 +125,8 @@ def identify(
     top: int | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    format: str | None = None,
+    id_from: str = "stem",
     encoder: str | None = None,
     skip_bad: bool = False,
     allow_mismatch: bool = False,
@@ -132,7 +135,8 @@ def identify(
     """Find each probe's matches; or, with `top`, its best candidates, matching or not.
 
     Probes are given as to `enroll`, and `settings` are the fields of `Settings`. With `output`,
-    the tables are also written as CSV, and a long run keeps a checkpoint beside them.
+    the tables are also written, as CSV or for a `.parquet` name as that, and a long run keeps a
+    checkpoint beside them.
     """
     started, chosen, gallery = time.perf_counter(), Settings(**settings), opened(gallery)
     if top is not None:
@@ -141,20 +145,19 @@ def identify(
     folder = checkpoint = None
     if output is not None:
         path = Path(output)
-        status_path, folder = (
-            path.with_name(f"{path.stem}.status.csv"),
-            path.with_name(f"{path.name}.checkpoint"),
-        )
+        suffix = ".parquet" if path.suffix.lower() == ".parquet" else ".csv"
+        write, status_path = table_writer(suffix), path.with_name(f"{path.stem}.status{suffix}")
+        folder = path.with_name(f"{path.name}.checkpoint")
         checkpoint = Checkpoint.load(folder) if resume else None
         # The hits are written last, so a status file without them is an unfinished run's.
         claim(
             [path, status_path],
-            ".csv",
+            suffix,
             overwrite or bool(checkpoint) or (resume and not path.exists()),
         )
         if folder.exists() and not (resume or overwrite):
             raise OutputError(f"{folder} holds an unfinished run. Pass --resume, or --overwrite.")
-    intake = Intake(probes, gallery, encoder, skip_bad, allow_mismatch)
+    intake = Intake(probes, gallery, encoder, skip_bad, allow_mismatch, format, id_from)
     templates, ids, digest = _gather(intake)
     if checkpoint:
         if (checkpoint.record["probes"], checkpoint.record["top"]) != (digest, top):
@@ -191,8 +194,8 @@ def identify(
     if folder:
         # An earlier run's hits must never stand beside this run's statuses.
         path.unlink(missing_ok=True)
-        write_csv(status_path, [result.status])
-        write_csv(path, map(result._rows, spans(max(len(hits), 1), 1 << 18)))
+        write(status_path, [result.status])
+        write(path, map(result._rows, spans(max(len(hits), 1), 1 << 18)))
         Checkpoint.clear(folder)
     summary["seconds"] = time.perf_counter() - started
     return result

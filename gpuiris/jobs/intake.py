@@ -1,11 +1,15 @@
 """Reads inputs for a gallery, refusing those that do not belong with its templates."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from gpuiris.errors import InputError
+from gpuiris.files import PathLike
 from gpuiris.formats.inputs import Input, find_sources
+from gpuiris.formats.sheets import LabelTable
 from gpuiris.gallery import Gallery
 from gpuiris.progress import log, track
 from gpuiris.records import Records, failed_encodings, quoted
@@ -28,8 +32,12 @@ class Intake:
         encoder: str | None,
         skip_bad: bool,
         allow_mismatch: bool,
+        format: str | None = None,
+        id_from: str = "stem",
+        labels: PathLike | None = None,
     ) -> None:
-        self._sources = find_sources(inputs)
+        self._labels = None if labels is None else LabelTable(Path(labels))
+        self._sources = find_sources(list(inputs), format, id_from)
         self._gallery, self._skip_bad, self._check_texture = gallery, skip_bad, not allow_mismatch
         self.skipped: list[tuple[str, str]] = []
         self.count = 0
@@ -37,15 +45,14 @@ class Intake:
         self.encoder = gallery.manifest.encoder if gallery is not None else None
         self._owner = "the gallery" if gallery is not None else None
         for source in self._sources:
-            header = source.header()
             self._owner = self._owner or source.name
-            self.geometry = self.geometry or header.geometry
-            if header.geometry != self.geometry:
+            self.geometry = self.geometry or source.geometry
+            if source.geometry != self.geometry:
                 raise InputError(
-                    f"{source.name} holds {header.geometry} templates, but {self._owner} holds "
+                    f"{source.name} holds {source.geometry} templates, but {self._owner} holds "
                     f"{self.geometry}. Each geometry needs its own gallery."
                 )
-            name = encoder or header.encoder
+            name = encoder or source.encoder
             self.encoder = self.encoder or name
             if name not in (None, self.encoder):
                 raise InputError(
@@ -53,7 +60,7 @@ class Intake:
                     f"{self.encoder!r}. Each encoder needs its own gallery; if these are one "
                     f"encoder, pass --encoder {self.encoder!r}."
                 )
-            self.count += header.count
+            self.count += source.count
 
     def _blanked(self, records: Records, origin: str, first: int) -> Records:
         failed = failed_encodings(records.templates)
@@ -82,6 +89,8 @@ class Intake:
                 first = 0
                 for chunk in source.chunks(first_number):
                     records = self._blanked(chunk, source.name, first)
+                    if self._labels:
+                        records = Records(records.templates, self._labels.apply(records.labels))
                     if self._check_texture:
                         rows = np.flatnonzero(records.templates.valid_bits)
                         own = Texture(records.templates[rows[:: len(rows) // SAMPLE + 1]])
@@ -98,10 +107,10 @@ class Intake:
 
 
 def read_records(
-    inputs: Iterable[Input], skip_bad: bool = False, most: int = MAX_IN_MEMORY
+    inputs: Iterable[Input], skip_bad: bool = False, most: int = MAX_IN_MEMORY, **reading: Any
 ) -> Records:
     """Whole inputs in memory. Skipped records are left out, with a warning."""
-    intake = Intake(inputs, None, None, skip_bad, allow_mismatch=True)
+    intake = Intake(inputs, None, None, skip_bad, allow_mismatch=True, **reading)
     if not 0 < intake.count <= most:
         raise InputError(f"The input has {intake.count:,} records; give from 1 to {most:,}.")
     records = Records.join([chunk for _, chunk in intake.read(0)])

@@ -20,7 +20,7 @@ from gpuiris.jobs.upkeep import enroll, info
 VERBS: dict[str, Callable[..., Any]] = {
     verb.__name__: verb for verb in (enroll, index, identify, dedup, recluster, info)
 }
-PATHS = ("gallery", "output", "since", "run")
+PATHS = ("gallery", "output", "since", "run", "labels", "marks")
 LISTS = ("inputs", "probes")
 MAX_BYTES = 1 << 20
 

@@ -25,3 +25,9 @@ def claim(paths: Iterable[Path], suffix: str, overwrite: bool) -> None:
                 raise OutputError(f"{path} exists and is not a {suffix} file. Choose another name.")
             if not overwrite:
                 raise OutputError(f"{path} exists. Pass --overwrite to replace it.")
+
+
+def claim_archive(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() != ".npz":
+        raise OutputError(f"{path} must end in .npz.")
+    claim([path], ".npz", overwrite)

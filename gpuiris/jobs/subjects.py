@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +59,12 @@ class Evidence:
     other: Hits
     both: Array
     pairs: Array
+
+    @classmethod
+    def join(cls, parts: list["Evidence"]) -> "Evidence":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        joined: list[Any] = [Hits.join(own) if isinstance(own[0], Hits) else np.concatenate(own) for own in columns]
+        return cls(*joined)
 
     def __getitem__(self, rows: Array) -> "Evidence":
         return Evidence(*(column[rows] for column in vars(self).values()))

@@ -1,22 +1,26 @@
-"""The verbs that change or describe a gallery: `enroll`, `remove` and `info`."""
+"""The verbs that change or describe a gallery: `enroll`, `remove`, `info` and `export`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpuiris.errors import InputError
+from gpuiris.errors import GalleryError, InputError
 from gpuiris.files import PathLike
+from gpuiris.formats.containers import write_npz
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.values import read_labels
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.manifest import FORMAT
 from gpuiris.gallery.writer import writing
 from gpuiris.jobs.intake import Intake
+from gpuiris.jobs.outputs import claim_archive
 from gpuiris.jobs.settings import require_number
 from gpuiris.progress import track
+from gpuiris.records import EYE_NAMES, as_text
+from gpuiris.templates import Array
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,9 @@ class Enrolment:
 def enroll(
     gallery: PathLike,
     *inputs: Input,
+    format: str | None = None,
+    id_from: str = "stem",
+    labels: PathLike | None = None,
     encoder: str | None = None,
     skip_bad: bool = False,
     allow_mismatch: bool = False,
@@ -38,13 +45,14 @@ def enroll(
 ) -> Enrolment:
     """Create `gallery` or append to it, all or nothing.
 
-    An input is a file, a folder, a mapping with the arrays of our `.npz` format, or bare codes.
+    An input is a file, a folder, a mapping with the arrays of our `.npz` format, bare codes,
+    or open-iris's templates. `labels` is a table of `id`, `subject` and `eye`.
     Records whose share of valid bits is not above `min_valid` are left out, and listed.
     """
     require_number("min_valid", min_valid, 0, 1)
     with writing(Path(gallery), create=True) as writer:
         before, start = writer.before, writer.end
-        intake = Intake(inputs, before, encoder, skip_bad, allow_mismatch)
+        intake = Intake(inputs, before, encoder, skip_bad, allow_mismatch, format, id_from, labels)
         for origin, records in intake.read(start):
             shares = records.templates.valid_bits / records.templates.geometry.bits
             usable = shares > min_valid
@@ -94,3 +102,25 @@ def info(gallery: PathLike, verify: bool = False) -> dict[str, Any]:
         "generation": manifest.generation,
         "verified": verify,
     }
+
+
+def export(gallery: PathLike, output: PathLike, overwrite: bool = False) -> int:
+    """Write every record to a `.npz` file that `enroll` and `numpy.load` read; return how many."""
+    opened = Gallery(gallery)
+    claim_archive(Path(output), overwrite)
+    labels = opened.labels()
+    live = labels.ids != b""
+
+    def chunks(name: str) -> Iterator[Array]:
+        for segment in opened.segments():
+            own = live[segment.first : segment.first + len(segment)]
+            if not segment.valid_bits[own].all():
+                raise GalleryError("A record was removed during the export. Export again.")
+            yield getattr(segment.templates(), name)[own]
+
+    texts = {"ids": labels.ids, "subjects": labels.subjects, "eyes": EYE_NAMES[labels.eyes]}
+    arrays: dict[str, Any] = {name: chunks(name) for name in ("codes", "masks")}
+    arrays |= {name: as_text(text[live]).astype(f"U{text.itemsize}") for name, text in texts.items()}
+    arrays |= {"columns": np.array(opened.geometry.columns), "encoder": np.array(opened.manifest.encoder or "")}
+    write_npz(Path(output), int(live.sum()), arrays)
+    return int(live.sum())

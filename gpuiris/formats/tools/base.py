@@ -1,0 +1,72 @@
+"""What a reader of another tool's files provides, and the images that several of them use."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gpuiris.errors import InputError
+from gpuiris.extras import require
+from gpuiris.templates import MAX_BITS, Array
+
+MAX_FILE_BYTES = 1 << 24  # of a file that holds one template
+
+
+@dataclass(frozen=True)
+class Template:
+    """Boolean (rows, columns). `id` is None unless the file has one; `line` is its place among several."""
+
+    code: Array
+    mask: Array | None
+    encoder: str | None = None
+    id: object = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Format:
+    """A file is of this format if its name has one of the `endings`, in any case. Its mask, if that
+    is a file of its own, has one of the `mask_endings` in its place.
+
+    `read(file, mask file)` yields its templates, and `count(file)` says how many to expect.
+    """
+
+    name: str
+    endings: tuple[str, ...]
+    mask_endings: tuple[str, ...]
+    read: Callable[[Path, Path | None], Iterator[Template]]
+    count: Callable[[Path], int] = lambda path: 1
+
+
+def small_file(path: Path) -> bytes:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"it is over the limit of {MAX_FILE_BYTES:,} bytes for one template.")
+    return path.read_bytes()
+
+
+def grey_image(path: Path, shape: tuple[int, int] | None = None) -> Array:
+    """uint8 (rows, columns). The size is checked before anything is decoded."""
+    pillow = require("PIL.Image", "images")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pillow.DecompressionBombWarning)
+        try:
+            image = pillow.open(path, formats=("PNG", "BMP", "TIFF", "JPEG", "PPM"))
+        except pillow.DecompressionBombError as error:
+            raise InputError(f"{path.name} is far too large. {error}") from None
+    with image:
+        found = f"{path.name} is {image.height} x {image.width} pixels"
+        if image.width * image.height > MAX_BITS:
+            raise InputError(f"{found}, over the limit of {MAX_BITS:,}.")
+        if shape not in (None, (image.height, image.width)):
+            raise InputError(f"{found}, where this format has {shape}.")
+        if image.mode.startswith("I;16"):  # `convert` would clip these
+            return np.asarray(np.asarray(image) >> 8, np.uint8)
+        return np.asarray(image.convert("L"))
+
+
+def white_pixels(path: Path, shape: tuple[int, int] | None = None) -> Array:
+    """A black and white image as booleans, whether white is 255 or 1."""
+    pixels = grey_image(path, shape)
+    return pixels > (127 if pixels.max() > 1 else 0)

@@ -1,0 +1,27 @@
+"""The text files of Drozdowski's thesis: 160 unsigned 64-bit integers for a code or a mask.
+
+The thesis gives no bit order. The most significant bit is taken first, as in USIT's images.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from gpuiris.errors import InputError
+from gpuiris.formats.tools.base import Format, Template, small_file
+from gpuiris.templates import Array
+
+
+def _bits(path: Path) -> Array:
+    words = small_file(path).decode("utf-8-sig").replace(",", " ").split()
+    if len(words) != 160 or not all(word.isdecimal() and int(word) < 1 << 64 for word in words):
+        raise InputError(f"{path.name} must hold 160 whole numbers from 0 to 2^64 - 1.")
+    return np.unpackbits(np.array(list(map(int, words)), ">u8").view(np.uint8)).reshape(20, 512).view(bool)
+
+
+def _read(path: Path, mask: Path | None) -> Iterator[Template]:
+    yield Template(_bits(path), _bits(mask) if mask else None)
+
+
+FORMAT = Format("thesis", ("_code.txt",), ("_mask.txt",), _read)
