@@ -18,14 +18,19 @@ from gpuiris.methods.shortlist import Shortlist
 from gpuiris.templates import Templates
 
 DIALS: dict[str, list[str]] = {
-    "beacon": [f"collisions={n}" for n in (0, 1, 2, 3, 4)] + [f"bits=8,collisions={n}" for n in (3, 4, 5, 6, 7)],
+    "beacon": [f"collisions={n}" for n in (0, 1, 2, 3, 4)]
+    + [f"bits=8,collisions={n}" for n in (3, 4, 5, 6, 7)],
     "wavelet": [f"residual={x}" for x in (1.2, 1.25, 1.28, 1.3, 1.32, 1.34, 1.36, 1.38, 1.4)],
     "kmeans": [f"share={x}" for x in (0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)],
     "bwt": [f"share={x / 10}" for x in range(2, 10)],
     "bloom": [f"selected={n}" for n in (2, 8, 64)] + ["leaves=2,share=0.1", "leaves=2,share=1"],
     "cascade": [f"recall={x}" for x in (0.9, 0.999)],
 }
-SETS: dict[str, dict[str, Any]] = {"clean": {}, "hard": {"hard": True}, "very poor": {"hard": True, "noise": 1.7}}
+SETS: dict[str, dict[str, Any]] = {
+    "clean": {},
+    "hard": {"hard": True},
+    "very poor": {"hard": True, "noise": 1.7},
+}
 BUILT, PROBES = 100_000, 128
 SIZES = (200, 2000, 10_000, BUILT)
 
@@ -49,7 +54,9 @@ def _seconds(work: Any, *arguments: Any) -> float:
 
 
 def _crossing(own: list[float], baseline: list[float]) -> dict[str, Any]:
-    curves = [[{"enrolled": n, "x": x} for n, x in zip(SIZES, c, strict=True)] for c in (own, baseline)]
+    curves = [
+        [{"enrolled": n, "x": x} for n, x in zip(SIZES, c, strict=True)] for c in (own, baseline)
+    ]
     return pays_from(curves[0], curves[1], "x")
 
 
@@ -62,10 +69,19 @@ def turnaround(record: Record, folder: Path) -> None:
     mates = gpuiris.synth(count=PROBES, duplicates=0, seed=907, visit=1)
     probes = Templates(mates["codes"], mates["masks"], 512)
     for size in SIZES:
-        gpuiris.enroll(folder / str(size), {name: arrays[name][:size] for name in ("codes", "masks")} | {"columns": 512})
+        gpuiris.enroll(
+            folder / str(size),
+            {name: arrays[name][:size] for name in ("codes", "masks")} | {"columns": 512},
+        )
     plan = Plan.make(gpuiris.Gallery(folder / str(SIZES[1])), gpuiris.Settings())
     pairs = np.indices((PROBES, SIZES[1])).reshape(2, -1)
-    scoring = (probes, plan.gallery.segment(0).templates(), pairs, plan.goal.scoring, plan.goal.bars(PROBES))
+    scoring = (
+        probes,
+        plan.gallery.segment(0).templates(),
+        pairs,
+        plan.goal.scoring,
+        plan.goal.bars(PROBES),
+    )
     one_pair, exhaustive = _seconds(plan.backend.score_pairs, *scoring) / SIZES[1], list[float]()
     for name, kind in METHODS.items():
         row: dict[str, Any] = {"method": name}
@@ -80,7 +96,9 @@ def turnaround(record: Record, folder: Path) -> None:
             if isinstance(method, Shortlist):
                 indexes = [method.index(segment, plan.backend) for segment in gallery.segments()]
                 started = time.perf_counter()
-                listed = np.hstack([method.shortlist(probes, plan.goal.scoring, own)[0] for own in indexes])
+                listed = np.hstack(
+                    [method.shortlist(probes, plan.goal.scoring, own)[0] for own in indexes]
+                )
                 retrieval = (time.perf_counter() - started) / PROBES
                 hit, passed = float(listed.diagonal().mean()), float(listed.mean())
                 modelled.append(retrieval + (hit * passed + 1 - hit) * size / 2 * one_pair)
@@ -103,7 +121,11 @@ def main() -> None:
         for path in arguments.real:
             separation(record, path.stem, path, merge_labels=True)
         for name, options in SETS.items():
-            separation(record, name, gpuiris.synth(count=2000, captures=2, duplicates=0, seed=908, **options))
+            separation(
+                record,
+                name,
+                gpuiris.synth(count=2000, captures=2, duplicates=0, seed=908, **options),
+            )
     if "turnaround" in arguments.parts:
         with tempfile.TemporaryDirectory() as folder:
             turnaround(Record(arguments.output / "turnaround.json"), Path(folder))

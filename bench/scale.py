@@ -123,17 +123,27 @@ def formats(record: Record) -> None:
     arrays = gpuiris.synth(count=10_000, rows=64, columns=256, seed=SEED)
     templates = Templates(arrays["codes"], arrays["masks"], 256)
     bits = (own.reshape(-1, 4, 16, 256).transpose(0, 2, 3, 1) for own in templates.unpack())
-    texts = ([base64.b64encode(np.packbits(one)).decode() for one in own] for own in bits)
-    lines = [json.dumps({"iris_codes": code, "mask_codes": mask}) for code, mask in zip(*texts, strict=True)]
+    texts = ([base64.b64encode(np.packbits(one).data).decode() for one in own] for own in bits)
+    lines = [
+        json.dumps({"iris_codes": code, "mask_codes": mask})
+        for code, mask in zip(*texts, strict=True)
+    ]
     Path("t.jsonl").write_text("\n".join(lines * 10))
     _run(record, "enroll JSON Lines", "enroll", "g", "t.jsonl", templates=10 * len(lines))
 
     arrays = gpuiris.synth(count=100_000, rows=8, columns=128, rotation=0, duplicates=0, seed=SEED)
     gpuiris.enroll("twice", *[{name: arrays[name] for name in ("codes", "columns")}] * 2)
-    command("dedup", "twice", "-o", "run", "--threshold", 0.05, "--max-shift", 0, "--method", "cascade")
+    command(
+        "dedup", "twice", "-o", "run", "--threshold", 0.05, "--max-shift", 0, "--method", "cascade"
+    )
     timing = command("recluster", "twice", "run", "-o", "again")
     clusters = json.loads(Path("again/summary.json").read_text())["counts"]["clusters"]
-    record.add(task="tables and page", clusters=clusters, page_bytes=Path("again/review.html").stat().st_size, **asdict(timing))
+    record.add(
+        task="tables and page",
+        clusters=clusters,
+        page_bytes=Path("again/review.html").stat().st_size,
+        **asdict(timing),
+    )
 
 
 PARTS: dict[str, Callable[[Record], None]] = {

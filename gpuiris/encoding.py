@@ -45,7 +45,10 @@ def equalised(strip: Array, valid: Array) -> Array:
     from scipy.ndimage import uniform_filter
 
     def mean(values: Array) -> Array:
-        total, weight = (uniform_filter(a, CONTRAST_WINDOW, mode=("reflect", "wrap")) for a in (values * valid, valid * 1.0))
+        total, weight = (
+            uniform_filter(a, CONTRAST_WINDOW, mode=("reflect", "wrap"))
+            for a in (values * valid, valid * 1.0)
+        )
         local: Array = total / np.maximum(weight, 1e-6)
         return local
 
@@ -58,7 +61,9 @@ def equalised(strip: Array, valid: Array) -> Array:
 def log_gabor(signals: Array) -> Array:
     """(bands, 2, columns): the real and imaginary responses."""
     frequencies, gain = np.arange(1, COLUMNS // 2 + 1) / COLUMNS, np.zeros(COLUMNS)
-    gain[1 : COLUMNS // 2 + 1] = np.exp(-(np.log(frequencies * WAVELENGTH) ** 2) / (2 * np.log(BANDWIDTH) ** 2))
+    gain[1 : COLUMNS // 2 + 1] = np.exp(
+        -(np.log(frequencies * WAVELENGTH) ** 2) / (2 * np.log(BANDWIDTH) ** 2)
+    )
     response = np.fft.ifft(np.fft.fft(signals) * gain)
     return np.stack([response.real, response.imag], axis=1)
 
@@ -73,7 +78,9 @@ def spline_wavelet(signals: Array) -> Array:
             detail = np.roll(signals, -gap // 2, -1) - np.roll(signals, gap // 2, -1)
             slopes.append(np.roll(detail, -1, -1) - detail)
         taps = zip((1, 3, 3, 1), gap * np.arange(4) - 3 * gap // 2, strict=True)
-        signals = np.sum([weight / 8 * np.roll(signals, offset, -1) for weight, offset in taps], axis=0)
+        signals = np.sum(
+            [weight / 8 * np.roll(signals, offset, -1) for weight, offset in taps], axis=0
+        )
     return np.stack(slopes, axis=1)
 
 
@@ -82,18 +89,29 @@ ENCODERS: dict[str, Callable[[Array], Array]] = {"lg": log_gabor, "qsw": spline_
 
 def _resized(image: Array) -> Array:
     pillow = require("PIL.Image", "images")
-    return np.asarray(pillow.fromarray(image.astype(np.float32)).resize((COLUMNS, HEIGHT), pillow.BILINEAR), float)
+    return np.asarray(
+        pillow.fromarray(image.astype(np.float32)).resize((COLUMNS, HEIGHT), pillow.BILINEAR), float
+    )
 
 
 def _encoded(file: Found, encoder: str) -> tuple[Array, Array]:
     with blamed(file.path):
         strip = grey_image(file.path)
         if strip.shape[1] < MIN_ASPECT * strip.shape[0]:
-            raise InputError(f"it is {strip.shape} pixels, so not an unrolled iris. Segment and normalise it first.")
-        valid = white_pixels(file.mask, (len(strip), strip.shape[1])) if file.mask else np.ones_like(strip)
+            raise InputError(
+                f"it is {strip.shape} pixels, not an unrolled iris. Segment and normalise it first."
+            )
+        valid = (
+            white_pixels(file.mask, (len(strip), strip.shape[1]))
+            if file.mask
+            else np.ones_like(strip)
+        )
     valid = _resized(valid) > 0.5
     used = slice(BANDS * BAND_HEIGHT)
-    signals, seen = (a[used].reshape(BANDS, BAND_HEIGHT, COLUMNS).mean(axis=1) for a in (equalised(_resized(strip), valid), valid))
+    signals, seen = (
+        a[used].reshape(BANDS, BAND_HEIGHT, COLUMNS).mean(axis=1)
+        for a in (equalised(_resized(strip), valid), valid)
+    )
     code = (ENCODERS[encoder](signals) > 1e-9).reshape(2 * BANDS, COLUMNS)
     return np.packbits(code, axis=-1), np.packbits((seen > 0.5).repeat(2, axis=0), axis=-1)
 
@@ -113,7 +131,11 @@ def _strips(inputs: tuple[PathLike, ...]) -> list[Found]:
 
 
 def encode(
-    *inputs: PathLike, output: PathLike | None = None, encoder: str = "lg", id_from: str = "stem", overwrite: bool = False
+    *inputs: PathLike,
+    output: PathLike | None = None,
+    encoder: str = "lg",
+    id_from: str = "stem",
+    overwrite: bool = False,
 ) -> dict[str, Array]:
     """Encode image files or folders of them, and return the arrays of our input format.
 

@@ -10,4 +10,6 @@ def require(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError:
-        raise GpuirisError(f"This needs {module}. Install gpuiris with its `{extra}` extra.") from None
+        raise GpuirisError(
+            f"This needs {module}. Install gpuiris with its `{extra}` extra."
+        ) from None

@@ -193,5 +193,7 @@ def synth(
         return arrays | {
             name: np.concatenate(list(population.chunks(name))) for name in ("codes", "masks")
         }
-    write_npz(Path(output), count, {name: population.chunks(name) for name in ("codes", "masks")} | arrays)
+    write_npz(
+        Path(output), count, {name: population.chunks(name) for name in ("codes", "masks")} | arrays
+    )
     return arrays

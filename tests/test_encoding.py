@@ -29,10 +29,16 @@ def test_captures_of_one_eye_match_and_no_others(encoder, here):
             turns[f"{eye}-{capture}"] = turn = random.integers(-7, 8)
             light = 120 + 40 * np.sin(2 * np.pi * (np.arange(512) / 512 + random.random()))
             noise = 0.4 * texture(random) + 0.4 * random.normal(size=own.shape)
-            strip, mask = light + random.uniform(6, 25) * np.roll(own + noise, turn, 1), np.full(own.shape, 255)
+            strip, mask = (
+                light + random.uniform(6, 25) * np.roll(own + noise, turn, 1),
+                np.full(own.shape, 255),
+            )
             # The same lashes lie over every eye, and must not make strangers match.
             lid = slice(random.integers(10, 40), None), slice(60, 220)
-            strip[lid], mask[lid] = np.broadcast_to(255 * (np.arange(512) // 9 % 2), own.shape)[lid], 0
+            strip[lid], mask[lid] = (
+                np.broadcast_to(255 * (np.arange(512) // 9 % 2), own.shape)[lid],
+                0,
+            )
             save(f"strips/{eye}-{capture}.png", strip)
             save(f"strips/{eye}-{capture}_mask.png", mask)
     cli("encode", "strips", "-o", "t.npz", "--encoder", encoder)

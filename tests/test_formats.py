@@ -1,4 +1,4 @@
-"""Other tools' files: their own samples where those are at hand, and files made to their layouts."""
+"""Other tools' files: their own samples where at hand, and files made to their layouts."""
 
 import base64
 import json
@@ -25,25 +25,48 @@ SAMPLES = Path(os.environ.get("GPUIRIS_SAMPLES", ROOT.parent / "shared" / "sampl
 
 @pytest.mark.parametrize(
     ("tool", "column", "shift", "tolerance"),
-    [("open-iris", "simple", 15, 1e-6), ("masek", "distance", 8, 1e-6), ("usit", "distance", 16, 0.01), ("osiris", "distance", 10, None)],
+    [
+        ("open-iris", "simple", 15, 1e-6),
+        ("masek", "distance", 8, 1e-6),
+        ("usit", "distance", 16, 0.01),
+        ("osiris", "distance", 10, None),
+    ],
 )
 def test_the_tools_own_scores(tool, column, shift, tolerance, here):
     if not SAMPLES.exists():
         pytest.skip("the tools' sample files are not distributed; set GPUIRIS_SAMPLES")
     cli("enroll", "g", SAMPLES / tool)
-    cli("identify", "g", SAMPLES / tool, "-o", "h.csv", "--score", "raw", "--max-shift", shift, "--threshold", 0.35, "--top", 6)
+    cli(
+        "identify",
+        "g",
+        SAMPLES / tool,
+        "-o",
+        "h.csv",
+        "--score",
+        "raw",
+        "--max-shift",
+        shift,
+        "--threshold",
+        0.35,
+        "--top",
+        6,
+    )
     ours = {(row["probe_id"], row["gallery_id"]): row for row in rows_of("h.csv")}
     theirs = rows_of(SAMPLES / f"{tool}-scores.csv")
     assert len(theirs) == 30
     for row in theirs:
         own, distance = ours[row["probe"], row["gallery"]], float(row[column])
-        assert (own["match"] == "true") == (distance <= 0.35) == (row["probe"][0] == row["gallery"][0])
+        assert (
+            (own["match"] == "true") == (distance <= 0.35) == (row["probe"][0] == row["gallery"][0])
+        )
         assert tolerance is None or abs(float(own["distance"]) - distance) <= tolerance
 
 
 def _serialised(code, mask):
     def text(bits):
-        return base64.b64encode(np.packbits(bits.reshape(2, 2, 16, -1).transpose(2, 3, 0, 1))).decode()
+        return base64.b64encode(
+            np.packbits(bits.reshape(2, 2, 16, -1).transpose(2, 3, 0, 1))
+        ).decode()
 
     return {"iris_codes": text(code), "mask_codes": text(mask), "iris_code_version": "v0.1"}
 
@@ -144,15 +167,31 @@ def test_masks_in_a_folder_of_their_own(here):
 
 def test_the_forms_of_open_iris(here):
     expected = written("open-iris", ["a", "b"])
-    records = [_serialised(np.array(code), np.array(mask)) for code, mask in zip(*expected, strict=True)]
-    Path("list.json").write_text(json.dumps(records, indent=2), encoding="utf-8-sig", newline="\r\n")
-    Path("lines.jsonl").write_text(f"\n{json.dumps(records[0])}\n \n{json.dumps(records[1] | {'id': 7})}", newline="\r\n")
+    records = [
+        _serialised(np.array(code), np.array(mask)) for code, mask in zip(*expected, strict=True)
+    ]
+    Path("list.json").write_text(
+        json.dumps(records, indent=2), encoding="utf-8-sig", newline="\r\n"
+    )
+    Path("lines.jsonl").write_text(
+        f"\n{json.dumps(records[0])}\n \n{json.dumps(records[1] | {'id': 7})}", newline="\r\n"
+    )
     objects = [
-        SimpleNamespace(**{key: list(np.array(bits).reshape(2, 2, 16, 256).transpose(0, 2, 3, 1)) for key, bits in zip(("iris_codes", "mask_codes"), pair, strict=True)})
+        SimpleNamespace(
+            **{
+                key: list(np.array(bits).reshape(2, 2, 16, 256).transpose(0, 2, 3, 1))
+                for key, bits in zip(("iris_codes", "mask_codes"), pair, strict=True)
+            }
+        )
         for pair in zip(*expected, strict=True)
     ]
     assert read("lines.jsonl") == (["lines:2", "7"], expected)
-    for form in ("list.json", records, objects, [{"error": None, "iris_template": own} for own in objects]):
+    for form in (
+        "list.json",
+        records,
+        objects,
+        [{"error": None, "iris_template": own} for own in objects],
+    ):
         assert read(form)[1] == expected
     gpuiris.enroll("g", "a.json", "b.json")
     assert gpuiris.identify("g", objects[1], threshold=0.3).hits.gallery_id.tolist() == ["b"]
@@ -170,9 +209,14 @@ def test_mutated_files_give_a_result_or_a_clear_error(tool, here):
     for path in list(Path("in").iterdir()):
         whole = path.read_bytes()
         for attempt in range(150):
-            data, place = bytearray(whole), random.integers(len(whole) if attempt % 2 else min(200, len(whole)))
+            data, place = (
+                bytearray(whole),
+                random.integers(len(whole) if attempt % 2 else min(200, len(whole))),
+            )
             size = random.integers(1, 5)
-            data[place : place + size] = [random.bytes(size), b"\xff" * size, b"", b"\0" * size][attempt % 4]
+            data[place : place + size] = [random.bytes(size), b"\xff" * size, b"", b"\0" * size][
+                attempt % 4
+            ]
             path.write_bytes(data if attempt % 7 else data[:place])
             try:
                 assert len(read(*Path("in").iterdir())[0]) == 1
@@ -192,11 +236,18 @@ def test_files_that_claim_a_huge_shape(here):
         Path("b_code.png").write_bytes(data)
         with pytest.raises(InputError, match=r"over the limit|too large"):
             read("b_code.png")
-    savemat("a.mat", {"template": np.zeros((2000, 2000), bool), "mask": [[0, 0]]}, do_compression=True)
+    savemat(
+        "a.mat", {"template": np.zeros((2000, 2000), bool), "mask": [[0, 0]]}, do_compression=True
+    )
     np.savez_compressed("a_tmpl.npz", np.zeros((7, 480, 512), bool))
     Path("a.jsonl").write_text("[" * (1 << 21))
     Path("deep.json").write_text("[" * 100_000)
-    for name, message in (("a.mat", "at most"), ("a_tmpl.npz", "limit"), ("a.jsonl", "limit"), ("deep.json", "cannot be read")):
+    for name, message in (
+        ("a.mat", "at most"),
+        ("a_tmpl.npz", "limit"),
+        ("a.jsonl", "limit"),
+        ("deep.json", "cannot be read"),
+    ):
         with pytest.raises(InputError, match=message):
             read(name)
 
@@ -206,8 +257,10 @@ SHEETS = {
     "clean": CLEAN,
     "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "semicolons": 'sep=;\nID; Subject ;Eye\n007;"Łukasz, ""Ł""";left\n\'=1+1;008;Right\nc\n;;\n',
-    "titled": 'Enrolments, week 3\n\neye\tnote\tsubject\tid\t\nl\tx\tŁukasz, "Ł"\t007 \t\n\nr\t\t008\t=1+1\n\t\t\tc\nL\t\tz\tabsent\n',
+    "titled": "Enrolments, week 3\n\neye\tnote\tsubject\tid\t\n"
+    'l\tx\tŁukasz, "Ł"\t007 \t\n\nr\t\t008\t=1+1\n\t\t\tc\nL\t\tz\tabsent\n',
     "repeated": CLEAN + CLEAN,
+    "pasted": CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
 }
 
 
@@ -215,7 +268,9 @@ SHEETS = {
 def labelled(here):
     def enrol(text, encoding="utf-8"):
         Path("labels.csv").write_bytes(text.encode(encoding, "replace"))
-        gpuiris.enroll("g", {"codes": people(3)["codes"], "ids": ["007", "=1+1", "c"]}, labels="labels.csv")
+        gpuiris.enroll(
+            "g", {"codes": people(3)["codes"], "ids": ["007", "=1+1", "c"]}, labels="labels.csv"
+        )
         return gpuiris.Gallery("g").labels()
 
     return enrol
@@ -257,7 +312,9 @@ def test_export_gives_back_what_was_enrolled(here, small_segments):
     assert "299" in cli("export", "g", "out.npz").stdout
     with np.load("out.npz") as file:
         for name in ("codes", "masks", "ids", "subjects", "eyes"):
-            stored = file[name] if file[name].ndim == 1 else np.unpackbits(file[name], axis=-1, count=61)
+            stored = (
+                file[name] if file[name].ndim == 1 else np.unpackbits(file[name], axis=-1, count=61)
+            )
             assert (stored == np.delete(arrays[name], 5, axis=0)).all()
     gpuiris.enroll("again", "out.npz")
     assert gpuiris.info("again")["encoder"] == "lg"

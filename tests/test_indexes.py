@@ -32,18 +32,33 @@ def test_the_widest_dial_is_exhaustive_search(name, shape, here, small_segments)
     widest = {"method": name, "options": {METHODS[name].dial: METHODS[name].widest}}
     for folder, settings in (("exact", {}), ("widest", widest)):
         gpuiris.dedup("g", folder, threshold=0.44, **settings)
-        gpuiris.identify("g", part(arrays, slice(9)), output=f"{folder}/top.csv", top=4, threshold=0.3, skip_bad=True, **settings)
+        gpuiris.identify(
+            "g",
+            part(arrays, slice(9)),
+            output=f"{folder}/top.csv",
+            top=4,
+            threshold=0.3,
+            skip_bad=True,
+            **settings,
+        )
     assert tables("widest") == tables("exact") and len(tables("exact")["pairs"]) > 2000
     assert (here / "widest/top.csv").read_bytes() == (here / "exact/top.csv").read_bytes()
 
 
 @pytest.mark.parametrize(
     ("name", "dials", "gamma"),
-    [("beacon", [6, 2, 1], 0.96), ("wavelet", [0.9, 1.2, 1.35], 0.91), ("kmeans", [0.05, 0.2, 0.6], 0.76), ("bwt", [0.1, 0.4, 0.8], 0.55)],
+    [
+        ("beacon", [6, 2, 1], 0.96),
+        ("wavelet", [0.9, 1.2, 1.35], 0.91),
+        ("kmeans", [0.05, 0.2, 0.6], 0.76),
+        ("bwt", [0.1, 0.4, 0.8], 0.55),
+    ],
 )
 def test_the_dial_trades_hits_for_penetration_on_turned_and_masked_eyes(name, dials, gamma):
     arrays = people(1600, captures=2, duplicates=0, rows=20, columns=512, rotation=8)
-    results = gpuiris.evaluate(arrays, methods=[name], sweep={METHODS[name].dial: dials})["methods"][1:]
+    results = gpuiris.evaluate(arrays, methods=[name], sweep={METHODS[name].dial: dials})[
+        "methods"
+    ][1:]
     for rate in ("hit_rate", "penetration_rate"):
         values = [result[rate] for result in results]
         assert values == sorted(values) and values[0] < values[-1]
@@ -72,19 +87,30 @@ def test_prefixes_of_the_coefficients_are_the_thresholded_reconstructions():
         sigma = math.sqrt(((finest - finest.mean()) ** 2).sum() / (4096 / 2 - 1))
         kept = [d * (np.abs(d) >= math.sqrt(2 * math.log(12)) * sigma) for d in details]
         assert any((own != d).any() and own.any() for own, d in zip(kept, details, strict=True))
-        rebuilt.append([pywt.waverec([mean, *kept[:level], *(0 * d for d in kept[level:])], "haar") for level in range(8)])
+        rebuilt.append(
+            [
+                pywt.waverec([mean, *kept[:level], *(0 * d for d in kept[level:])], "haar")
+                for level in range(8)
+            ]
+        )
     found = wavelet.coefficients(signals)
     apart = [np.linalg.norm(found[0, :size] - found[1, :size]) for size in sizes]
-    assert apart == pytest.approx([np.linalg.norm(a - b) for a, b in zip(*rebuilt, strict=True)], rel=1e-5)
+    assert apart == pytest.approx(
+        [np.linalg.norm(a - b) for a, b in zip(*rebuilt, strict=True)], rel=1e-5
+    )
 
 
 def test_the_number_of_branches():
     random = np.random.default_rng(0)
     points, labels = random.normal(size=(60, 5)), np.arange(60) % 4
-    assert wavelet.f_statistic(points, labels) == pytest.approx(calinski_harabasz_score(points, labels))
+    assert wavelet.f_statistic(points, labels) == pytest.approx(
+        calinski_harabasz_score(points, labels)
+    )
     values = random.random(5)
     for point, curvature in enumerate(wavelet.curvatures(values), 1):
-        (a3, a2, _), (b3, b2, _) = (np.polyfit([-1, 0, 1], own[point - 1 : point + 2], 2) for own in (np.arange(5), values))
+        (a3, a2, _), (b3, b2, _) = (
+            np.polyfit([-1, 0, 1], own[point - 1 : point + 2], 2) for own in (np.arange(5), values)
+        )
         assert curvature == pytest.approx(2 * (a2 * b3 - a3 * b2) / (a2**2 + b2**2) ** 1.5)
     blobs = 3 * np.eye(3)[np.arange(240) % 3] + random.normal(size=(240, 3)) / 2
     explained = [wavelet.f_statistic(blobs, shortlist.cluster(blobs, k)) for k in range(2, 12)]
@@ -109,12 +135,22 @@ def test_retrieval_is_equations_11_to_13():
         if residual <= 0:
             return set()
         if first_child == last_child:
-            return {row for row in members if residual - weight[-1] * np.linalg.norm(query - points[row]) > 0}
-        return set().union(*(retrieve(query, child, residual) for child in range(first_child, last_child)))
+            return {
+                row
+                for row in members
+                if residual - weight[-1] * np.linalg.norm(query - points[row]) > 0
+            }
+        return set().union(
+            *(retrieve(query, child, residual) for child in range(first_child, last_child))
+        )
 
     listed, _ = method.shortlist(probes, Scoring(Geometry(4, 64), 1), Store(tree))
-    turned = np.stack([wavelet.features(probes.rolled(shift)) / 1024 for shift in (-1, 0, 1)], axis=1)
-    expected = [set().union(*(retrieve(query, 0, 0.9 * weight[-1]) for query in own)) for own in turned]
+    turned = np.stack(
+        [wavelet.features(probes.rolled(shift)) / 1024 for shift in (-1, 0, 1)], axis=1
+    )
+    expected = [
+        set().union(*(retrieve(query, 0, 0.9 * weight[-1]) for query in own)) for own in turned
+    ]
     assert [set(np.flatnonzero(row)) for row in listed] == expected and 0 < listed.mean() < 0.5
     assert tree["nodes"][:, 0].max() >= 1
 

@@ -17,8 +17,20 @@ import gpuiris
 from gpuiris.errors import InputError
 from gpuiris.jobs.review import has_bridge
 
-AWKWARD = ["=1+1", "</script><script>alert(1)</script>", "../x", "007", 'Łukasz, "Ł"', "<img src=x onerror=alert(1)>"]
-QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+AWKWARD = [
+    "=1+1",
+    "</script><script>alert(1)</script>",
+    "../x",
+    "007",
+    'Łukasz, "Ł"',
+    "<img src=x onerror=alert(1)>",
+]
+QUIET = [
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 
 @pytest.fixture
@@ -28,7 +40,11 @@ def run(here):
     eyes = [0, 3, 1, 4, 6, 9, 7, 12, 18, 21, 24, 27, 19, 28, *range(30, 120, 3)]
     arrays = part(arrays, eyes)
     names = np.repeat([*AWKWARD, *(f"s{n}" for n in range(6, 22))], 2)
-    arrays |= {"subjects": names, "eyes": np.resize(["L", "R"], 44), "ids": np.char.add(names, np.resize(["", "R"], 44))}
+    arrays |= {
+        "subjects": names,
+        "eyes": np.resize(["L", "R"], 44),
+        "ids": np.char.add(names, np.resize(["", "R"], 44)),
+    }
     arrays["masks"][-1, :, 60:] = False
     gpuiris.enroll("g", arrays)
     return gpuiris.dedup("g", "run", threshold=0.36, parquet=True), arrays
@@ -47,10 +63,16 @@ def test_the_page_in_a_browser(run, here):
         page.goto((here / "run/review.html").as_uri())
 
         def order():
-            return [int(re.match(r"Cluster (\d+)", text)[1]) for text in page.locator(".cluster").all_inner_texts()]
+            return [
+                int(re.match(r"Cluster (\d+)", text)[1])
+                for text in page.locator(".cluster").all_inner_texts()
+            ]
 
         assert order() == [3, 2, 1] and page.locator("canvas").count() == 8
-        assert page.locator(".cluster").first.locator(".doubt").all_inner_texts() == ["one eye only", "held by a single link"]
+        assert page.locator(".cluster").first.locator(".doubt").all_inner_texts() == [
+            "one eye only",
+            "held by a single link",
+        ]
         assert all(name in page.inner_text("body") for name in (*AWKWARD, "s21R"))
         page.select_option("#order", "number")
         assert order() == [1, 2, 3]
@@ -70,16 +92,24 @@ def test_the_page_in_a_browser(run, here):
 
 
 def test_marks_typed_by_hand_last_through_nightly_runs(run, caplog):
-    Path("marks.csv").write_text('Subject A;Subject B;Mark\n007;../x;Different\ns7;s8;same\ns9;s10;\n')
+    Path("marks.csv").write_text(
+        "Subject A;Subject B;Mark\n007;../x;Different\ns7;s8;same\ns9;s10;\n"
+    )
     decided = gpuiris.recluster("g", "run", "decided", marks="marks.csv")
     gpuiris.enroll("g", people(2, rows=20, columns=512, seed=4))
     for result in (decided, gpuiris.dedup("g", since="decided")):
         assert "007" not in result.duplicates.subject_b
         assert set(result.clusters.subject) == {*AWKWARD, "s6", "s7", "s8"} - {"007", "../x"}
-    Path("marks.csv").write_text(f'subject_a,subject_b,mark\n../x,007,same\n{AWKWARD[5]},"Łukasz, ""Ł""",different\n', "utf-8")
+    Path("marks.csv").write_text(
+        f'subject_a,subject_b,mark\n../x,007,same\n{AWKWARD[5]},"Łukasz, ""Ł""",different\n',
+        "utf-8",
+    )
     assert "007" in gpuiris.recluster("g", "decided", marks="marks.csv").clusters.subject
     assert "still in one cluster" in caplog.text
-    for line, message in (("7,../x,same", "'7' is not in the gallery"), ("007,../x,maybe", "same or different")):
+    for line, message in (
+        ("7,../x,same", "'7' is not in the gallery"),
+        ("007,../x,maybe", "same or different"),
+    ):
         Path("marks.csv").write_text(f"subject_a,subject_b,mark\n{line}\n")
         with pytest.raises(InputError, match=message):
             gpuiris.recluster("g", "run", marks="marks.csv")
@@ -108,9 +138,13 @@ def test_bridges():
         return connected_components(graph, directed=False)[0]
 
     for _ in range(200):
-        edges = [list(pair) for pair in itertools.combinations(range(7), 2) if random.random() < 0.45]
+        edges = [
+            list(pair) for pair in itertools.combinations(range(7), 2) if random.random() < 0.45
+        ]
         if len(edges) > 1 and parts(edges) == 1:
-            assert has_bridge(edges) == any(parts([e for e in edges if e != cut]) > 1 for cut in edges)
+            assert has_bridge(edges) == any(
+                parts([e for e in edges if e != cut]) > 1 for cut in edges
+            )
 
 
 def test_parquet_arrow_and_pandas_keep_text_exact(run):
@@ -126,7 +160,9 @@ def test_parquet_arrow_and_pandas_keep_text_exact(run):
 def test_compare(run):
     pair = next(iter(run[0].pairs))
     explained = json.loads(cli("compare", "g", pair["id_a"], pair["id_b"], "--json").stdout)
-    assert all(explained[name] == pair[name] for name in ("score", "distance", "shift", "valid_bits"))
+    assert all(
+        explained[name] == pair[name] for name in ("score", "distance", "shift", "valid_bits")
+    )
     assert explained["match"] and min(explained["by_shift"].values()) == pair["score"]
     codes = run[1]["codes"][[0, 0]]
     codes[1, :, :128] ^= True

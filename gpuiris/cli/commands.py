@@ -102,7 +102,9 @@ def export(gallery: o.GalleryPath, output: o.Archive, overwrite: o.Overwrite = F
 def encode(
     inputs: Annotated[list[Path], Argument(help="Normalised iris images, or folders of them.")],
     output: Annotated[Path, Option("--output", "-o", help="The .npz file to write.")],
-    encoder: Annotated[str, Option(help="lg (log-Gabor) or qsw (quadratic spline wavelet).")] = "lg",
+    encoder: Annotated[
+        str, Option(help="lg (log-Gabor) or qsw (quadratic spline wavelet).")
+    ] = "lg",
     id_from: o.IdFrom = None,
     overwrite: o.Overwrite = False,
 ) -> None:
@@ -162,7 +164,9 @@ def index(
 def identify(
     gallery: o.GalleryPath,
     probes: o.Inputs,
-    output: Annotated[Path, Option("--output", "-o", help="The .csv or .parquet file for the hits.")],
+    output: Annotated[
+        Path, Option("--output", "-o", help="The .csv or .parquet file for the hits.")
+    ],
     top: Annotated[
         int | None, Option(help="Each probe's K best, matching or not.", metavar="K")
     ] = None,
@@ -242,7 +246,10 @@ def evaluate(
     output: o.RunPath,
     methods: Annotated[
         list[str] | None,
-        Option("--method", help="NAME or NAME:SETTING=VALUE,...; may be repeated. Default: cascade, bloom."),
+        Option(
+            "--method",
+            help="NAME or NAME:SETTING=VALUE,...; may be repeated. Default: cascade, bloom.",
+        ),
     ] = None,
     sweep: Annotated[
         list[str] | None, Option(help="Try each value of a setting.", metavar="NAME=V1,V2")
@@ -284,7 +291,9 @@ def plan(
     sample: Annotated[
         Path | None, Option(help="A gallery or file from your encoder. Default: synthetic.")
     ] = None,
-    methods: Annotated[list[str] | None, Option("--method", help="May be repeated. Default: cascade, bloom.")] = None,
+    methods: Annotated[
+        list[str] | None, Option("--method", help="May be repeated. Default: cascade, bloom.")
+    ] = None,
     rows: Annotated[int, Option(help="Of the synthetic sample.")] = 20,
     columns: Annotated[int, Option(help="Of the synthetic sample.")] = 512,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,

@@ -26,7 +26,9 @@ Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint, if 
 Parquet = Annotated[bool, Option("--parquet", help="Write the tables as Parquet too.")]
 
 Format = Annotated[str | None, Option(help=f"{', '.join([OWN, *FORMATS])}. Default: by name.")]
-IdFrom = Annotated[str | None, Option(help="A file's id is its 'stem' (the default) or its 'path'.")]
+IdFrom = Annotated[
+    str | None, Option(help="A file's id is its 'stem' (the default) or its 'path'.")
+]
 Labels = Annotated[Path | None, Option(help="A CSV table of id, subject and eye.")]
 Encoder = Annotated[str | None, Option(help="The encoder's name, in place of the input's.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="List blank codes and empty masks, and go on.")]

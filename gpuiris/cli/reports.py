@@ -79,7 +79,11 @@ def comparison(pair: dict[str, Any]) -> None:
     )
     verdict = "A match" if pair["match"] else "No match"
     known = pair["threshold"] is not None
-    print(f"{verdict} at the threshold {pair['threshold']}." if known else "Pass --threshold for a verdict.")
+    print(
+        f"{verdict} at the threshold {pair['threshold']}."
+        if known
+        else "Pass --threshold for a verdict."
+    )
     print("By shift:", "  ".join(f"{s}: {x:.3f}" for s, x in pair["by_shift"].items()))
     print("Where they agree (#), partly agree (+), differ (.) or are masked (blank):")
     for row in pair["picture"]:

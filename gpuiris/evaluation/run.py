@@ -166,7 +166,9 @@ def evaluate(
         require_number("enrolled", enrolled, 2, math.inf, whole=True)
     if output is not None:
         _claimed(Path(output), overwrite)
-    dataset = Dataset.of(read_records(inputs, skip_bad, MAX_LABELLED, format=format, id_from=id_from, labels=labels))
+    dataset = Dataset.of(
+        read_records(inputs, skip_bad, MAX_LABELLED, format=format, id_from=id_from, labels=labels)
+    )
     extra = None if distractors is None else read_records([distractors], skip_bad).templates
     templates = dataset.records.templates
     if extra is not None and extra.geometry != templates.geometry:

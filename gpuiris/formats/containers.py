@@ -88,7 +88,9 @@ def write_npz(path: Path, count: int, arrays: Mapping[str, Array | Iterable[Arra
                     continue
                 for place, chunk in enumerate(array):
                     if place == 0:
-                        header = np.lib.format.header_data_from_array_1_0(np.ascontiguousarray(chunk))
+                        header = np.lib.format.header_data_from_array_1_0(
+                            np.ascontiguousarray(chunk)
+                        )
                         header["shape"] = (count, *chunk.shape[1:])
                         np.lib.format.write_array_header_1_0(member, header)
                     member.write(chunk.tobytes())

@@ -53,7 +53,9 @@ def files_in(path: Path) -> list[Found]:
     return [Found(path, path, named=True)]
 
 
-def with_masks(codes: Sequence[Found], others: Iterable[Found], endings: Sequence[str]) -> list[Found]:
+def with_masks(
+    codes: Sequence[Found], others: Iterable[Found], endings: Sequence[str]
+) -> list[Found]:
     """A mask lies beside its code, or is the only one of that name among `others`."""
     folders = {code.path.parent for code in codes if code.named and endings}
     beside = [Found(path, path, named=False) for folder in folders for path in folder.iterdir()]

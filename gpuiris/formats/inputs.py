@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -69,7 +69,9 @@ class Source(Protocol):
 class _Arrays:
     """Our own format. `stem` starts the ids of records that have none."""
 
-    def __init__(self, name: str, stem: str | None, opened: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(
+        self, name: str, stem: str | None, opened: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
         self.name, self._stem, self._opened = name, stem, opened
         with blamed(name), opened() as arrays:
             header = ArraySource(arrays)
@@ -94,7 +96,9 @@ class _Arrays:
 class _Singles:
     """Templates that come one at a time, each with the name of its file."""
 
-    def __init__(self, name: str, count: int, items: Callable[[], Iterator[tuple[str, Template]]]) -> None:
+    def __init__(
+        self, name: str, count: int, items: Callable[[], Iterator[tuple[str, Template]]]
+    ) -> None:
         self.name, self.count, self._items = name, count, items
         self._first, template = next(items(), (name, None))
         if template is None:
@@ -119,7 +123,9 @@ class _Singles:
         return code, mask, name
 
     def chunks(self, first_number: int) -> Iterator[Records]:
-        items = (self._checked(number, *item) for number, item in enumerate(self._items(), first_number))
+        items = (
+            self._checked(number, *item) for number, item in enumerate(self._items(), first_number)
+        )
         while chunk := list(islice(items, 4 * self.geometry.chunk_rows)):
             codes, masks, ids = map(np.array, zip(*chunk, strict=True))
             yield Records(Templates.pack(codes, masks), replace(Labels.blank(len(ids)), ids=ids))
@@ -131,7 +137,10 @@ def _from_files(kind: Format, files: list[Found], id_from: str) -> Source:
             with blamed(file.path):
                 for template in kind.read(file.path, file.mask):
                     name = file.id(id_from) + ("" if template.line is None else f":{template.line}")
-                    yield str(file.path), replace(template, id=name if template.id is None else template.id)
+                    yield (
+                        str(file.path),
+                        replace(template, id=name if template.id is None else template.id),
+                    )
 
     count = 0
     for file in files:
@@ -163,36 +172,55 @@ def _classified(file: Found, forced: str | None) -> tuple[Format | str, Found] |
         if file.ending(kind.mask_endings):
             return None
         # With the format given, an extension alone is enough, and a named file needs not even that.
-        loose = [f".{end.rpartition('.')[2]}" for end in kind.endings] + [file.path.suffix.lower()] * file.named
+        loose = [f".{end.rpartition('.')[2]}" for end in kind.endings] + [
+            file.path.suffix.lower()
+        ] * file.named
         if (ending := file.ending([*kind.endings, *(loose if forced else ())])) is not None:
-            if ending.endswith(("json", "jsonl")) and not (forced or file.named or open_iris.holds_templates(file.path)):
+            if ending.endswith(("json", "jsonl")) and not (
+                forced or file.named or open_iris.holds_templates(file.path)
+            ):
                 log.warning(f"Passing over {file.path}, which has no '{open_iris.KEY}'.")
                 return None
             return kind, file.without(ending)
     if forced in (None, OWN) and (ending := file.ending(OPENERS)):
         return OWN, file.without(ending)
     if file.named:
-        raise InputError(f"{file.path} is not of a known format. Pass --format: {', '.join([OWN, *FORMATS])}.")
+        raise InputError(
+            f"{file.path} is not of a known format. Pass --format: {', '.join([OWN, *FORMATS])}."
+        )
     return None
 
 
-def find_sources(inputs: Sequence[Input], format: str | None = None, id_from: str = "stem") -> list[Source]:
+def find_sources(
+    inputs: Sequence[Input], format: str | None = None, id_from: str = "stem"
+) -> list[Source]:
     """Files of one tool count as one source, which stands where the first of them does."""
-    for name, value, choices in (("format", format or OWN, [OWN, *FORMATS]), ("id_from", id_from, ID_SOURCES)):
+    for name, value, choices in (
+        ("format", format or OWN, [OWN, *FORMATS]),
+        ("id_from", id_from, ID_SOURCES),
+    ):
         if value not in choices:
             raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-    files = {place: files_in(Path(own)) for place, own in enumerate(inputs) if isinstance(own, str | os.PathLike)}
+    files = {
+        place: files_in(Path(own))
+        for place, own in enumerate(inputs)
+        if isinstance(own, str | os.PathLike)
+    }
     makers: list[Callable[[], Source]] = []
     groups: dict[Format, list[Found]] = {}
     used: set[int] = set()
 
     def from_group(kind: Format) -> Source:
-        return _from_files(kind, with_masks(groups[kind], chain(*files.values()), kind.mask_endings), id_from)
+        return _from_files(
+            kind, with_masks(groups[kind], chain(*files.values()), kind.mask_endings), id_from
+        )
 
     for place, given in enumerate(inputs):
         if place not in files:
             makers.append(partial(_from_memory, given))
-        for kind, file in filter(None, (_classified(file, format) for file in files.get(place, ()))):
+        for kind, file in filter(
+            None, (_classified(file, format) for file in files.get(place, ()))
+        ):
             used.add(place)
             if isinstance(kind, str):
                 opened = partial(OPENERS[file.path.suffix.lower()], file.path)

@@ -34,15 +34,20 @@ def _text(cell: str) -> str:
 
 
 def read_sheet(path: Path, needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row that is not empty, with its line number. Other columns may stand among the `needed`."""
+    """Each row that is not empty, with its line number. It may hold more than the `needed`."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Split it.")
     with blamed(path), path.open(encoding="utf-8-sig", newline="") as stream:
         try:
             for skipped, line in enumerate(islice(stream, HEADER_LINES), 1):
-                splits = {own: next(csv.reader([line], delimiter=own, skipinitialspace=True), []) for own in DELIMITERS}
+                splits = {
+                    own: next(csv.reader([line], delimiter=own, skipinitialspace=True), [])
+                    for own in DELIMITERS
+                }
                 headers = {own: list(map(_name, cells)) for own, cells in splits.items()}
-                if delimiter := next((own for own in DELIMITERS if set(needed) <= set(headers[own])), None):
+                if delimiter := next(
+                    (own for own in DELIMITERS if set(needed) <= set(headers[own])), None
+                ):
                     yield from _rows(stream, delimiter, headers[delimiter], skipped)
                     return
         except csv.Error as error:
@@ -50,7 +55,9 @@ def read_sheet(path: Path, needed: Sequence[str]) -> Iterator[tuple[int, dict[st
         raise InputError(f"no line names the columns {', '.join(needed)}. Add that header.")
 
 
-def _rows(stream: Iterator[str], delimiter: str, header: list[str], skipped: int) -> Iterator[tuple[int, dict[str, str]]]:
+def _rows(
+    stream: Iterator[str], delimiter: str, header: list[str], skipped: int
+) -> Iterator[tuple[int, dict[str, str]]]:
     for name, count in Counter(filter(None, header)).items():
         if count > 1:
             raise InputError(f"the column {name!r} stands twice. Delete one.")
@@ -58,7 +65,9 @@ def _rows(stream: Iterator[str], delimiter: str, header: list[str], skipped: int
     for cells in reader:
         line, texts = skipped + reader.line_num, list(map(_text, cells))
         if any(texts[len(header) :]):
-            raise InputError(f"line {line} has more cells than the header. Quote any {delimiter!r} in a cell.")
+            raise InputError(
+                f"line {line} has more cells than the header. Quote any {delimiter!r} in a cell."
+            )
         if any(texts) and (_name(texts[0]) != header[0] or list(map(_name, texts)) != header):
             yield line, dict(zip_longest(header, texts[: len(header)], fillvalue=""))
 
@@ -74,22 +83,36 @@ class LabelTable:
                 if not row["id"]:
                     raise InputError("the id is empty.")
                 if _ROUNDED.fullmatch(row["subject"]):
-                    raise InputError(f"a spreadsheet has rounded the subject to {row['subject']}. Keep it as text.")
-                given = row["subject"], eye_number(row.get("eye", ""))
+                    raise InputError(
+                        f"a spreadsheet rounded the subject to {row['subject']}. Keep it as text."
+                    )
+                # A no-break space looks like any other, and would make two people of one.
+                subject = row["subject"].replace("\N{NO-BREAK SPACE}", " ")
+                given = subject, eye_number(row.get("eye", ""))
                 if self._rows.setdefault(row["id"].encode(), given) != given:
                     raise InputError(f"the id {row['id']!r} stands earlier with other labels.")
 
     def _missing(self, name: bytes) -> InputError:
         near = next((own for own in self._rows if own.lstrip(b"0") == name.lstrip(b"0")), None)
-        advice = f"It has {quoted(near)}: keep the ids as text, with their zeros." if near else "Add one."
+        advice = (
+            f"It has {quoted(near)}: keep the ids as text, with their zeros."
+            if near
+            else "Add one."
+        )
         return InputError(f"{self._path} has no row for the id {quoted(name)}. {advice}")
 
     def apply(self, labels: Labels) -> Labels:
         """An empty cell leaves what the input itself says."""
         try:
-            subjects, eyes = zip(*(self._rows[name.strip()] for name in labels.ids.tolist()), strict=True)
+            subjects, eyes = zip(
+                *(self._rows[name.strip()] for name in labels.ids.tolist()), strict=True
+            )
         except KeyError as error:
             raise self._missing(error.args[0]) from None
         with blamed(self._path):
             named, sides = read_labels("subject", subjects), np.array(eyes, np.uint8)
-        return Labels(labels.ids, np.where(named != b"", named, labels.subjects), np.where(sides, sides, labels.eyes))
+        return Labels(
+            labels.ids,
+            np.where(named != b"", named, labels.subjects),
+            np.where(sides, sides, labels.eyes),
+        )

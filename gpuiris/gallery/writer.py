@@ -129,7 +129,7 @@ class Writer:
             origins = dict.fromkeys(origin for origin, own in self._added if (own == repeat).any())
             raise InputError(
                 f"{', '.join(origins)}: the id {quoted(repeat)} {where}. "
-                "Give each record its own id; files in different folders get theirs by --id-from path."
+                "Give each record its own id; for files in different folders, use --id-from path."
             )
 
     def commit(self, encoder: str | None = None) -> None:

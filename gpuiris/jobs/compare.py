@@ -52,9 +52,13 @@ def _given(probe: Input, other: Input, format: str | None) -> Templates:
 
 
 def compare(
-    probe: Input, other: Input, gallery: PathLike | Gallery | None = None, format: str | None = None, **settings: Any
+    probe: Input,
+    other: Input,
+    gallery: PathLike | Gallery | None = None,
+    format: str | None = None,
+    **settings: Any,
 ) -> dict[str, Any]:
-    """Two inputs of one template each; or, with `gallery`, two of its ids, judged at its threshold."""
+    """Two inputs of one template each; or two ids in `gallery`, judged at its threshold."""
     chosen = Settings(**settings)
     threshold = chosen.threshold
     if gallery is None:
@@ -63,14 +67,18 @@ def compare(
         pair = _enrolled(opened(gallery), [str(probe), str(other)])
         threshold = Plan.make(opened(gallery), chosen).threshold.value
     scoring = chosen.scoring(pair.geometry)
-    hits = choose("numpy")[0].score_pairs(pair, pair, np.array([[0], [1]]), scoring, np.full(2, NO_BAR))
+    hits = choose("numpy")[0].score_pairs(
+        pair, pair, np.array([[0], [1]]), scoring, np.full(2, NO_BAR)
+    )
     if not len(hits):
         return {"score": None, "threshold": threshold, "match": False}
     counts = {s: _agreement(pair[:1], pair[1:], s) for s in sorted(scoring.shifts.tolist())}
     return {
         **{name: column.item() for name, column in hits.described(scoring).items()},
         "threshold": threshold,
-        "match": None if threshold is None else bool(hits.merit(scoring)[0] >= scoring.bar(threshold)),
+        "match": None
+        if threshold is None
+        else bool(hits.merit(scoring)[0] >= scoring.bar(threshold)),
         "by_shift": {
             shift: float(scoring.score((valid & ~agreeing).sum(), valid.sum()))
             for shift, (agreeing, valid) in counts.items()

@@ -181,7 +181,9 @@ def _take_over(plan: Plan, checkpoint: Checkpoint, folder: Path | None) -> None:
             checkpoint.add(stop, hits[plan.goal.matches(hits)], {})
 
 
-def _finish(plan: Plan, checkpoint: Checkpoint, folder: Path | None, rule: Rule, suffixes: list[str]) -> Deduplication:
+def _finish(
+    plan: Plan, checkpoint: Checkpoint, folder: Path | None, rule: Rule, suffixes: list[str]
+) -> Deduplication:
     _take_over(plan, checkpoint, folder)
     gallery, since, size = (
         plan.gallery,
@@ -278,7 +280,7 @@ def dedup(
 ) -> Deduplication:
     """Compare every record with every other. `settings` are the fields of `Settings`.
 
-    With `output`, the run keeps its checkpoint and writes its tables and review page in that folder,
+    With `output`, the run keeps its checkpoint and writes its tables and page in that folder,
     the tables also as Parquet if `parquet`. With `since`,
     an earlier run's folder, only the records enrolled after it are searched, and the tables cover
     both. Two subjects are duplicates if `eyes` is "either" (the default) or "both" and those
@@ -306,4 +308,6 @@ def recluster(
     """
     target, rule = opened(gallery), dict[str, Any](eyes=eyes, same_side=same_side)
     rule["marks"] = None if marks is None else read_marks(Path(marks), target.labels())
-    return _run(target, output, run, False, False, overwrite, parquet, rule, {"threshold": threshold})
+    return _run(
+        target, output, run, False, False, overwrite, parquet, rule, {"threshold": threshold}
+    )

@@ -47,7 +47,14 @@ class Groups:
 class Findings:
     """Each table comes in pieces, at least one. Records removed by now are left out."""
 
-    def __init__(self, plan: Plan, checkpoint: Checkpoint, eyes: str, same_side: bool, marks: Sequence[Mark] = ()) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        checkpoint: Checkpoint,
+        eyes: str,
+        same_side: bool,
+        marks: Sequence[Mark] = (),
+    ) -> None:
         self._plan, self._checkpoint, self._need_both = plan, checkpoint, eyes == "both"
         fair_chance = FairChance(plan)
         parts = [
@@ -108,7 +115,9 @@ class Findings:
             evidence = evidence[evidence.both] if self._need_both else evidence
             if different.size:
                 size = len(self.labels)
-                cleared = np.isin(evidence.a * size + evidence.b, different[0] * size + different[1])
+                cleared = np.isin(
+                    evidence.a * size + evidence.b, different[0] * size + different[1]
+                )
                 evidence = evidence[~cleared]
             self.groups.link(evidence.a, evidence.b)
             if self.watch and "duplicates" not in self.counts:

@@ -63,7 +63,9 @@ class Evidence:
     @classmethod
     def join(cls, parts: list["Evidence"]) -> "Evidence":
         columns = zip(*(vars(part).values() for part in parts), strict=True)
-        joined: list[Any] = [Hits.join(own) if isinstance(own[0], Hits) else np.concatenate(own) for own in columns]
+        joined: list[Any] = [
+            Hits.join(own) if isinstance(own[0], Hits) else np.concatenate(own) for own in columns
+        ]
         return cls(*joined)
 
     def __getitem__(self, rows: Array) -> "Evidence":

@@ -120,7 +120,12 @@ def export(gallery: PathLike, output: PathLike, overwrite: bool = False) -> int:
 
     texts = {"ids": labels.ids, "subjects": labels.subjects, "eyes": EYE_NAMES[labels.eyes]}
     arrays: dict[str, Any] = {name: chunks(name) for name in ("codes", "masks")}
-    arrays |= {name: as_text(text[live]).astype(f"U{text.itemsize}") for name, text in texts.items()}
-    arrays |= {"columns": np.array(opened.geometry.columns), "encoder": np.array(opened.manifest.encoder or "")}
+    arrays |= {
+        name: as_text(text[live]).astype(f"U{text.itemsize}") for name, text in texts.items()
+    }
+    arrays |= {
+        "columns": np.array(opened.geometry.columns),
+        "encoder": np.array(opened.manifest.encoder or ""),
+    }
     write_npz(Path(output), int(live.sum()), arrays)
     return int(live.sum())

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpuiris import texture
 from gpuiris.backends.protocol import Backend
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.store import Store
@@ -19,6 +18,7 @@ from gpuiris.methods.base import Goal, Options
 from gpuiris.methods.shortlist import Shortlist, stepped_shifts
 from gpuiris.scores import Scoring
 from gpuiris.templates import Array, Templates, spans
+from gpuiris.texture import correlations
 from gpuiris.threads import parallel
 
 SAMPLE = 256
@@ -42,14 +42,20 @@ def key_values(templates: Templates, positions: Array, shifts: Array, noise_seed
     zeros under the eyelids do not collide."""
     (bits, keys), geometry = positions.shape[1:], templates.geometry
     values = np.empty((len(templates), len(shifts), keys), np.int32)
-    places = positions[0] * geometry.columns + (positions[1] - shifts[:, None, None]) % geometry.columns
+    places = (
+        positions[0] * geometry.columns + (positions[1] - shifts[:, None, None]) % geometry.columns
+    )
     for some in spans(len(templates), geometry.chunk_rows):
         own = templates[some]
-        noise = np.random.default_rng([noise_seed, some.start]).integers(0, 256, own.codes.shape, np.uint8)
-        filled = np.unpackbits(own.codes & own.masks | noise & ~own.masks, axis=-1, count=geometry.columns)
+        noise = np.random.default_rng([noise_seed, some.start]).integers(
+            0, 256, own.codes.shape, np.uint8
+        )
+        filled = np.unpackbits(
+            own.codes & own.masks | noise & ~own.masks, axis=-1, count=geometry.columns
+        )
         by_position = np.ascontiguousarray(filled.reshape(len(own), -1).T)
         spelt = sum(by_position[places[:, bit]] * np.uint16(1 << bit) for bit in range(bits))
-        values[some] = np.moveaxis(spelt, -1, 0) + (np.arange(keys) << bits)
+        values[some] = np.moveaxis(np.asarray(spelt), -1, 0) + (np.arange(keys) << bits)
     return values
 
 
@@ -74,7 +80,7 @@ class Beacon(Shortlist):
 
     @classmethod
     def fit(cls, gallery: Gallery, backend: Backend, goal: Goal, options: Options) -> Self:
-        smooth = texture.correlations(gallery.sample(texture.SAMPLE))[0] > SMOOTH
+        smooth = correlations(gallery.sample(SAMPLE))[0] > SMOOTH
         return super().fit(gallery, backend, goal, {"step": 2 if smooth else 1, **options})
 
     @property
@@ -89,9 +95,15 @@ class Beacon(Shortlist):
         spelt = (values.T & (1 << self.bits) - 1).astype(np.uint16, order="C")
         rows = np.argsort(spelt, axis=1, kind="stable")
         starts = np.concatenate([[0], counts.cumsum()])
-        return {"positions": positions, "starts": starts.astype(np.int32), "rows": rows.astype(np.int32)}
+        return {
+            "positions": positions,
+            "starts": starts.astype(np.int32),
+            "rows": rows.astype(np.int32),
+        }
 
-    def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, Array | int]:
+    def shortlist(
+        self, probes: Templates, scoring: Scoring, index: Store
+    ) -> tuple[Array, Array | int]:
         from scipy.sparse import csr_array
 
         positions, starts, rows = map(index.read, ("positions", "starts", "rows"))
@@ -104,7 +116,9 @@ class Beacon(Shortlist):
         def collide(some: slice) -> None:
             own = values[some].ravel()
             ends = np.arange(0, len(own) + 1, self.keys, dtype=np.int32)
-            asked = csr_array((np.ones(len(own), np.int16), own, ends), (len(ends) - 1, len(starts) - 1))
+            asked = csr_array(
+                (np.ones(len(own), np.int16), own, ends), (len(ends) - 1, len(starts) - 1)
+            )
             counts = asked @ tables
             places = np.flatnonzero(counts.data >= self.collisions)
             query = np.searchsorted(counts.indptr, places, "right") - 1

@@ -20,16 +20,21 @@ from gpuiris.templates import Array, Templates, spans
 
 
 def interval_lengths(templates: Templates, length: int, bands: int) -> Array:
-    """(N, bands, 2^length): how many fully valid rotations of a band's rows begin with each pattern."""
+    """(N, bands, 2^length): how many valid rotations of a band's rows start each pattern."""
     geometry, patterns, parts = templates.geometry, 1 << length, []
     band = np.arange(geometry.rows) * bands // geometry.rows
     for some in spans(len(templates), geometry.chunk_rows):
         codes, masks = templates[some].unpack()
         first, valid = np.zeros(codes.shape, np.uint8), np.ones_like(masks)
         for bit in range(length):
-            first, valid = first + first + np.roll(codes, -bit, -1), valid & np.roll(masks, -bit, -1)
+            first, valid = (
+                first + first + np.roll(codes, -bit, -1),
+                valid & np.roll(masks, -bit, -1),
+            )
         slots = (np.arange(len(codes))[:, None] * bands + band)[..., None] * patterns + first
-        parts.append(np.bincount(slots[valid], minlength=len(codes) * bands * patterns).astype(np.int32))
+        parts.append(
+            np.bincount(slots[valid], minlength=len(codes) * bands * patterns).astype(np.int32)
+        )
     return np.concatenate(parts).reshape(len(templates), bands, patterns)
 
 
@@ -47,11 +52,15 @@ def steadiest(counts: Array) -> int:
 
 @dataclass(frozen=True)
 class Bwt(Shortlist):
-    """Patterns have `length` bits. `share` of the `bands` are searched, the probe's densest first."""
+    """Patterns have `length` bits. The probe's densest `share` of the `bands` is searched."""
 
     name = "bwt"
     dial, widest = "share", 1.0
-    options: ClassVar[Mapping[str, tuple[float, float]]] = {"share": (0.0, widest), "length": (1, 6), "bands": (1, 64)}
+    options: ClassVar[Mapping[str, tuple[float, float]]] = {
+        "share": (0.0, widest),
+        "length": (1, 6),
+        "bands": (1, 64),
+    }
 
     share: float = 0.5
     length: int = 4
@@ -70,7 +79,11 @@ class Bwt(Shortlist):
         pattern = steadiest(counts)
         density = counts[..., pattern] / np.maximum(counts.sum(axis=-1), 1)
         usual = np.median(density, axis=0)
-        return {"pattern": np.array([pattern]), "usual": usual, "bins": (density - usual).argmax(axis=1).astype(np.uint8)}
+        return {
+            "pattern": np.array([pattern]),
+            "usual": usual,
+            "bins": (density - usual).argmax(axis=1).astype(np.uint8),
+        }
 
     def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
         density = _shares(self._counts(probes))[..., index.read("pattern")[0]] - index.read("usual")

@@ -9,7 +9,15 @@ import numpy as np
 
 from gpuiris.backends.protocol import Backend
 from gpuiris.gallery.store import Store
-from gpuiris.methods.shortlist import Shortlist, block_width, cluster, distances, signs, stepped_shifts, to_unit
+from gpuiris.methods.shortlist import (
+    Shortlist,
+    block_width,
+    cluster,
+    distances,
+    signs,
+    stepped_shifts,
+    to_unit,
+)
 from gpuiris.scores import Scoring
 from gpuiris.templates import Array, Templates, spans
 
@@ -30,7 +38,10 @@ class Kmeans(Shortlist):
 
     name = "kmeans"
     dial, widest = "share", 1.0
-    options: ClassVar[Mapping[str, tuple[float, float]]] = {"share": (0.0, widest), "clusters": (1, 2048)}
+    options: ClassVar[Mapping[str, tuple[float, float]]] = {
+        "share": (0.0, widest),
+        "clusters": (1, 2048),
+    }
 
     share: float = 0.25
     clusters: int = 0
@@ -43,12 +54,18 @@ class Kmeans(Shortlist):
         points = block_means(templates)
         labels = cluster(points, self.clusters or math.isqrt(len(points)))
         # At unit length, the loosest cluster's short mean is not the nearest to every probe.
-        means = np.array([points[labels == label].mean(axis=0) for label in range(labels.max() + 1)])
+        means = np.array(
+            [points[labels == label].mean(axis=0) for label in range(labels.max() + 1)]
+        )
         return {"centroids": to_unit(means), "labels": labels.astype(np.int16)}
 
     def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
         centroids = index.read("centroids")
         shifts = stepped_shifts(scoring, max(1, block_width(scoring.geometry) // 2))
-        apart = np.min([distances(block_means(probes.rolled(shift)), centroids) for shift in shifts], axis=0)
-        searched = apart.argsort(axis=1, kind="stable").argsort(axis=1) < math.ceil(self.share * len(centroids))
+        apart = np.min(
+            [distances(block_means(probes.rolled(shift)), centroids) for shift in shifts], axis=0
+        )
+        searched = apart.argsort(axis=1, kind="stable").argsort(axis=1) < math.ceil(
+            self.share * len(centroids)
+        )
         return searched[:, index.read("labels")], 16 * len(shifts) * centroids.size

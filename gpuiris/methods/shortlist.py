@@ -62,7 +62,9 @@ def cluster(points: Array, count: int) -> Array:
 
     with warnings.catch_warnings(), _threads().limit(limits=1):
         warnings.simplefilter("ignore", ConvergenceWarning)  # copies leave some clusters empty
-        model = KMeans(min(count, len(points)), init="random", n_init=1, max_iter=10, random_state=0)
+        model = KMeans(
+            min(count, len(points)), init="random", n_init=1, max_iter=10, random_state=0
+        )
         labels = model.fit(np.asarray(points, np.float32)).labels_
     return np.unique(labels, return_inverse=True)[1]
 
@@ -85,7 +87,9 @@ class Shortlist(Method):
     def fit(cls, gallery: Gallery, backend: Backend, goal: Goal, options: Options) -> Self:
         return cls(**options)
 
-    def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, Array | int]:
+    def shortlist(
+        self, probes: Templates, scoring: Scoring, index: Store
+    ) -> tuple[Array, Array | int]:
         """Bool (probes, the index's rows); and the bits of the index that each probe read."""
         raise NotImplementedError
 

@@ -14,7 +14,15 @@ import numpy as np
 
 from gpuiris.backends.protocol import Backend
 from gpuiris.gallery.store import Store
-from gpuiris.methods.shortlist import Shortlist, block_width, cluster, distances, signs, stepped_shifts, to_unit
+from gpuiris.methods.shortlist import (
+    Shortlist,
+    block_width,
+    cluster,
+    distances,
+    signs,
+    stepped_shifts,
+    to_unit,
+)
 from gpuiris.scores import Scoring
 from gpuiris.templates import Array, Geometry, Templates, spans
 
@@ -39,7 +47,9 @@ def coefficients(signals: Array) -> Array:
     mean, *details = pywt.wavedec(padded, "haar", "periodization", depth)
     parts = [mean.reshape(count, -1)]
     if details:
-        sigma = details[-1].reshape(count, -1).std(axis=1, ddof=details[-1][0].size > 1, keepdims=True)  # equation 2
+        sigma = (
+            details[-1].reshape(count, -1).std(axis=1, ddof=details[-1][0].size > 1, keepdims=True)
+        )  # equation 2
         least = math.sqrt(2 * math.log(max(1, math.log2(padded[0].size)))) * sigma  # equation 1
         for detail in details[: len(levels(Geometry(rows, columns))) - 1]:
             flat = detail.reshape(count, -1)
@@ -62,7 +72,7 @@ def f_statistic(points: Array, labels: Array) -> float:
 
 
 def curvatures(values: Array) -> Array:
-    """Equation 9 at each inner point of (k, values[k]), from the parabola through its neighbours."""
+    """Equation 9 at each inner point of (k, values[k]), from a parabola through its neighbours."""
     slope, bend = (values[2:] - values[:-2]) / 2, (values[2:] + values[:-2]) / 2 - values[1:-1]
     signed: Array = 2 * bend / (1 + slope**2) ** 1.5
     return signed
@@ -88,7 +98,10 @@ class Wavelet(Shortlist):
 
     name = "wavelet"
     dial, widest = "residual", 1000.0
-    options: ClassVar[Mapping[str, tuple[float, float]]] = {"residual": (0.0, widest), "alpha": (0.0, 0.15)}
+    options: ClassVar[Mapping[str, tuple[float, float]]] = {
+        "residual": (0.0, widest),
+        "alpha": (0.0, 0.15),
+    }
 
     residual: float = 1.25
     alpha: float = 0.05
@@ -119,13 +132,20 @@ class Wavelet(Shortlist):
                 waiting.append(len(nodes))
                 nodes.append([depth, 0, 0, first, first := first + size])
         tree = {"nodes": nodes, "centroids": centroids, "radii": radii}
-        return {name: np.array(column) for name, column in tree.items()} | {"rows": rows, "leaves": points[rows]}
+        return {name: np.array(column) for name, column in tree.items()} | {
+            "rows": rows,
+            "leaves": points[rows],
+        }
 
     def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, Array]:
-        nodes, centroids, radii, rows, leaves = map(index.read, ("nodes", "centroids", "radii", "rows", "leaves"))
+        nodes, centroids, radii, rows, leaves = map(
+            index.read, ("nodes", "centroids", "radii", "rows", "leaves")
+        )
         sizes = levels(scoring.geometry)
         shifts = stepped_shifts(scoring, max(1, block_width(scoring.geometry) // 2))
-        turned = np.concatenate([features(probes.rolled(shift)) for shift in shifts]).astype(np.float32)
+        turned = np.concatenate([features(probes.rolled(shift)) for shift in shifts]).astype(
+            np.float32
+        )
         weight, read = weights(len(sizes), self.alpha), np.zeros(len(turned), np.int64)
         listed = np.zeros((len(rows), len(probes)), bool)
         waiting = [(0, np.arange(len(turned)), np.full(len(turned), self.residual))]
@@ -140,7 +160,9 @@ class Wavelet(Shortlist):
                 continue
             children, size = slice(first_child, last_child), sizes[depth + 1]
             apart = distances(turned[alive, :size], centroids[children, :size])
-            left = residual[:, None] - weight[depth + 1] * np.maximum(0, apart - radii[children])  # equation 11
+            left = residual[:, None] - weight[depth + 1] * np.maximum(
+                0, apart - radii[children]
+            )  # equation 11
             read[alive] += (last_child - first_child) * size
             for child, own in enumerate(left.T, first_child):
                 if (own > 0).any():  # equation 12

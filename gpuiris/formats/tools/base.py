@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 1 << 24  # of a file that holds one template
 
 @dataclass(frozen=True)
 class Template:
-    """Boolean (rows, columns). `id` is None unless the file has one; `line` is its place among several."""
+    """Boolean (rows, columns). `id` is the file's own, if any; `line` its place among several."""
 
     code: Array
     mask: Array | None

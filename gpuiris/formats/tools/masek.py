@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from gpuiris.errors import InputError
 from gpuiris.formats.tools.base import Format, Template, small_file
 from gpuiris.formats.values import BitReader
@@ -18,7 +20,7 @@ def _bits(name: str, stored: Array) -> Array:
     if stored.ndim != 2 or stored.shape[1] % 2 or stored.dtype.kind not in "biuf":
         raise InputError(f"'{name}' must be a matrix of bits with an even number of columns.")
     parted = stored.reshape(len(stored), -1, 2).transpose(0, 2, 1).reshape(1, 2 * len(stored), -1)
-    return BitReader(name, None).bits(parted, 0)[0]
+    return np.asarray(BitReader(name, None).bits(parted, 0)[0])
 
 
 def _read(path: Path, _: Path | None) -> Iterator[Template]:
@@ -27,11 +29,21 @@ def _read(path: Path, _: Path | None) -> Iterator[Template]:
 
     content = small_file(path)
     try:
-        headers = [(name, shape, kind) for name, shape, kind in whosmat(io.BytesIO(content)) if name in NAMES]
+        headers = [
+            (name, shape, kind)
+            for name, shape, kind in whosmat(io.BytesIO(content))
+            if name in NAMES
+        ]
         if sorted(name for name, _, _ in headers) != sorted(NAMES):
             raise InputError("it needs the variables 'template' and 'mask'.")
         for name, shape, kind in headers:
-            if math.prod(shape) > MAX_BITS or kind in ("cell", "struct", "object", "sparse", "char"):
+            if math.prod(shape) > MAX_BITS or kind in (
+                "cell",
+                "struct",
+                "object",
+                "sparse",
+                "char",
+            ):
                 raise InputError(f"'{name}' must be a full matrix of at most {MAX_BITS:,} bits.")
         stored = loadmat(io.BytesIO(content), variable_names=NAMES)
     except (MatReadError, NotImplementedError, IndexError, UnboundLocalError) as error:

@@ -33,11 +33,16 @@ def _bits(name: str, value: Any) -> Array:
     filters = np.asarray(value)
     if filters.ndim != 4 or filters.shape[3] != 2 or filters.dtype.kind not in "biuf":
         raise InputError(f"'{name}' must be base64 text, or one (rows, columns, 2) array a filter.")
-    return BitReader(name, None).bits(filters.transpose(0, 3, 1, 2).reshape(1, -1, filters.shape[2]), 0)[0]
+    rows = filters.transpose(0, 3, 1, 2).reshape(1, -1, filters.shape[2])
+    return np.asarray(BitReader(name, None).bits(rows, 0)[0])
 
 
 def is_template(item: Any) -> bool:
-    return (KEY in item or "iris_template" in item) if isinstance(item, Mapping) else hasattr(item, KEY)
+    return (
+        (KEY in item or "iris_template" in item)
+        if isinstance(item, Mapping)
+        else hasattr(item, KEY)
+    )
 
 
 def convert(item: Any) -> Template:
@@ -51,7 +56,9 @@ def convert(item: Any) -> Template:
     if code is None or mask is None:
         raise InputError(f"a template needs both '{KEY}' and 'mask_codes'.")
     bits = _bits(KEY, code)
-    encoder = COLUMNS.get(bits.shape[1], "open-iris") + ("" if version in (None, "v0.1") else f" {version}")
+    encoder = COLUMNS.get(bits.shape[1], "open-iris") + (
+        "" if version in (None, "v0.1") else f" {version}"
+    )
     return Template(bits, _bits("mask_codes", mask), encoder, name)
 
 
@@ -65,13 +72,19 @@ def _numbered(items: Iterator[tuple[int, Any]], word: str) -> Iterator[Template]
 
 def _load(path: Path) -> Any:
     if path.stat().st_size > MAX_JSON_BYTES:
-        raise InputError(f"it is over {MAX_JSON_BYTES:,} bytes. Write one template a line, as .jsonl.")
+        raise InputError(
+            f"it is over {MAX_JSON_BYTES:,} bytes. Write one template a line, as .jsonl."
+        )
     return json.loads(path.read_text(encoding="utf-8-sig"))
 
 
 def _read_json(path: Path, _: Path | None) -> Iterator[Template]:
     content = _load(path)
-    yield from _numbered(enumerate(content, 1), "record") if isinstance(content, list) else [convert(content)]
+    yield from (
+        _numbered(enumerate(content, 1), "record")
+        if isinstance(content, list)
+        else [convert(content)]
+    )
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

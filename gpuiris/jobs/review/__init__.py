@@ -65,7 +65,9 @@ class Review:
         counts, valid, subject = np.zeros(2 * BINS, np.int64), 0, self._findings.subjects.of
         for hits in self._findings.hits():
             bins = np.minimum((self._scores(hits) * 2 * BINS).astype(int), BINS - 1)
-            counts += np.bincount(bins + BINS * (subject[hits.probe] != subject[hits.gallery]), minlength=2 * BINS)
+            counts += np.bincount(
+                bins + BINS * (subject[hits.probe] != subject[hits.gallery]), minlength=2 * BINS
+            )
             valid += int(hits.valid.sum(dtype=np.int64))
         return counts.reshape(2, BINS).tolist(), valid / max(1, int(counts.sum()))
 
@@ -86,12 +88,15 @@ class Review:
             return
         links = np.bincount(group, self._links)[names].astype(int) // 2
         single = np.isin(names, group[self._links == 1]) & (sizes[names] > 2)
-        for row in np.flatnonzero(~single & (sizes[names] > 5) & (sizes[names] <= MAX_TRACED) & (links == counts)):
+        for row in np.flatnonzero(
+            ~single & (sizes[names] > 5) & (sizes[names] <= MAX_TRACED) & (links == counts)
+        ):
             own = slice(firsts[row], firsts[row] + counts[row])
             single[row] = has_bridge(np.array([kept.a[own], kept.b[own]]).T.tolist())
         doubts = {
             "one eye only": ~np.minimum.reduceat(kept.both, firsts),
-            "low overlap": np.minimum.reduceat(kept.best.valid, firsts) < LOW_OVERLAP * typical_bits,
+            "low overlap": np.minimum.reduceat(kept.best.valid, firsts)
+            < LOW_OVERLAP * typical_bits,
             "held by a single link": single,
         }
         worst, numbers = np.maximum.reduceat(scores, firsts), np.cumsum(sizes > 1)
@@ -120,8 +125,13 @@ class Review:
         histogram, typical_bits = self._histogram()
         unsure = (table.id[table.status == "inconclusive"] for table in self._findings.status())
         conflicts: Table = next(self._findings.conflicts())
-        assets = {name: files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js")}
-        page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(assets["page.html"])
+        assets = {
+            name: files(__package__).joinpath(name).read_text("utf-8")
+            for name in ("page.html", "page.js")
+        }
+        page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
+            assets["page.html"]
+        )
         text = page.render(
             summary,
             script=assets["page.js"],

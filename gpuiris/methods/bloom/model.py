@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuiris.templates import Array
 
-MAX_THETA = 0.48  # fuller roots no longer tell a gallery's many trees apart
+MAX_THETA = 0.44  # fuller roots no longer tell a gallery's many trees apart
 LEAVES = (2, 4, 8, 16, 32, 64)
 BASELINE_SHIFTS = 17  # the thesis compares with an exhaustive search at shifts of up to 8
 
