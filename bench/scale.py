@@ -87,7 +87,9 @@ def workers(record: Record) -> None:
         ("two threads in process", [], os.environ | {"NUMBA_NUM_THREADS": "2"}),
     ):
         timing = command("dedup", "g", "-o", name, *options, environment=environment)
-        record.add(task="exhaustive dedup", templates=60_000, on=name, **asdict(timing))
+        searching = json.loads(Path(name, "summary.json").read_text())["search_seconds"]
+        facts = asdict(timing) | {"search_seconds": searching}
+        record.add(task="exhaustive dedup", templates=60_000, on=name, **facts)
 
 
 def _more_people(step: int) -> str:
