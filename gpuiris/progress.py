@@ -1,6 +1,7 @@
 """Progress bars and notices. Both are silent unless asked for, except warnings."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,39 +37,47 @@ def _rate(per_second: float) -> str:
 
 
 @contextmanager
+def _bar(title: str, total: int, done: int) -> Iterator[Callable[[int, str], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress
+
+    columns = ("{task.description}", BarColumn(), "{task.fields[state]}")
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(title, total=total, completed=done, state="")
+        yield lambda done, state: bar.update(task, completed=done, state=state)
+
+
+@contextmanager
+def _lines(title: str) -> Iterator[Callable[[int, str], None]]:
+    printed = time.monotonic()
+
+    def show(done: int, state: str) -> None:
+        nonlocal printed
+        if time.monotonic() - printed > PLAIN_SECONDS:
+            print(f"{title}: {state}", file=sys.stderr)
+            printed = time.monotonic()
+
+    yield show
+
+
+@contextmanager
 def track(title: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield a function to call with each amount of work finished. Bars do not nest."""
     if not _shown.get():
         yield lambda amount: None
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress
-
-    console = Console(stderr=True)
-    columns = ("{task.description}", BarColumn(), "{task.fields[state]}")
-    bar = Progress(*columns, console=console, transient=True)
-    task = bar.add_task(title, total=total, completed=done, state="")
-    started = printed = time.monotonic()
-    before = done
+    started, before = time.monotonic(), done
 
     def advance(amount: int) -> None:
-        nonlocal done, printed
+        nonlocal done
         done += amount
-        now = time.monotonic()
-        rate = max(done - before, 1) / max(now - started, 1e-6)
+        rate = max(done - before, 1) / max(time.monotonic() - started, 1e-6)
         left = duration(max(total - done, 0) / rate)
-        state = f"{done / max(total, 1):.0%}, {_rate(rate)} {unit}/s, {left} left"
-        bar.update(task, completed=done, state=state)
-        if not console.is_terminal and now - printed > PLAIN_SECONDS:
-            console.print(f"{title}: {state}")
-            printed = now
+        show(done, f"{done / max(total, 1):.0%}, {_rate(rate)} {unit}/s, {left} left")
 
     token = _shown.set(False)
-    if console.is_terminal:
-        bar.start()
     try:
-        yield advance
+        with _bar(title, total, done) if sys.stderr.isatty() else _lines(title) as show:
+            yield advance
     finally:
         _shown.reset(token)
-        if console.is_terminal:
-            bar.stop()

@@ -4,6 +4,7 @@
 // A lane takes a filter, so a warp reads whole lines. See FilterShape in backends/protocol.py.
 
 constexpr float SIMILARITY_SCALE = 1 << 17;  // as in backends/protocol.py
+constexpr int FULL_WEIGHT = 1 << 15;         // likewise
 constexpr int SQUARE = 4;                    // a warp compares 4 probes with 4 roots
 
 // One thread makes one filter of nodes [templates][shift_count], which start as zeros.
@@ -91,18 +92,21 @@ extern "C" __global__ void score_roots(const u32* probes, int probe_nodes, const
 // One warp picks one probe's `count` best trees from scores [probes][shift_count][trees], into
 // chosen, places and similarities [probes][count]. A lane reads back only what it wrote to best
 // [probes][trees].
-extern "C" __global__ void select_roots(const int* scores, int probes, int shift_count, int trees, int count,
-                                        int* best, int* chosen, int* places, int* similarities) {
+extern "C" __global__ void select_roots(const int* scores, const int* weights, int probes, int shift_count, int trees,
+                                        int count, int* best, int* chosen, int* places, int* similarities) {
   const i64 probe = thread_number() / 32;
   if (probe >= probes) return;
   const int lane = lane_number();
   scores += probe * shift_count * trees, best += probe * trees;
-  for (int tree = lane; tree < trees; tree += 32) {
-    int most = scores[tree];
+  auto score_at = [&](int place, int tree) { return scores[(i64)place * trees + tree]; };
+  auto best_place = [&](int tree) {
+    int found = 0;
     for (int place = 1; place < shift_count; place++)
-      if (scores[(i64)place * trees + tree] > most) most = scores[(i64)place * trees + tree];
-    best[tree] = most;
-  }
+      if (score_at(place, tree) > score_at(found, tree)) found = place;
+    return found;
+  };
+  for (int tree = lane; tree < trees; tree += 32)
+    best[tree] = (i64)score_at(best_place(tree), tree) * weights[tree] / FULL_WEIGHT;
   auto above = [&](int value) {
     int found = 0;
     for (int tree = lane; tree < trees; tree += 32) found += best[tree] > value;
@@ -119,10 +123,9 @@ extern "C" __global__ void select_roots(const int* scores, int probes, int shift
     const bool take = score > last || (score == last && __popc(ties & earlier) < ties_left);
     const u32 taken = __ballot_sync(WHOLE_WARP, take);
     if (take) {
-      int place = 0;
-      while (scores[(i64)place * trees + tree] != score) place++;
+      const int place = best_place(tree);
       const i64 slot = probe * count + written + __popc(taken & earlier);
-      chosen[slot] = tree, places[slot] = place, similarities[slot] = score;
+      chosen[slot] = tree, places[slot] = place, similarities[slot] = score_at(place, tree);
     }
     ties_left -= __popc(ties), written += __popc(taken);
   }

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from gpuiris.backends.protocol import LEVELS, NEVER, UNKNOWN, Descent, FilterShape, Patterns
 from gpuiris.backends.reference import NumpyBackend
 from gpuiris.methods.bloom import Bloom
+from gpuiris.methods.bloom.filters import unweighted
 from gpuiris.scores import NO_BAR, Scoring
 from gpuiris.templates import Geometry, Templates
 
@@ -172,7 +173,8 @@ def test_forest(backend, seed, height, width, columns, leaves, count):
     stored += [[set()] * len(stored[0])] * (-count % leaves)
     trees = [stored[first : first + leaves] for first in range(0, count, leaves)]
     wanted = 1 + seed % len(trees)
-    selected = backend.select_roots(probes, forest["roots"], len(trees), wanted)
+    weights = forest["weights"] if seed % 3 else unweighted(len(trees))
+    selected = backend.select_roots(probes, forest["roots"], weights, wanted)
     starts, random = selected.copy(), np.random.default_rng(seed)
     starts[2, 0] = UNKNOWN
     stops = (int(random.choice([NEVER, share * (shape.filters << 16)])) for share in (0.5, 0.06))
@@ -182,7 +184,10 @@ def test_forest(backend, seed, height, width, columns, leaves, count):
     for probe in range(5):
         own = [filters(probe, shift) for shift in shifts]
         scores = [[oracle.similarity(turned, root) for turned in own] for root in roots]
-        best = sorted(sorted(range(len(trees)), key=lambda tree: -max(scores[tree]))[:wanted])
+        ranked = sorted(
+            range(len(trees)), key=lambda tree: -(max(scores[tree]) * int(weights[tree]) >> 15)
+        )
+        best = sorted(ranked[:wanted])
         places = [scores[tree].index(max(scores[tree])) for tree in best]
         assert selected[:, probe].tolist() == [best, places, [max(scores[tree]) for tree in best]]
         for rule, found in zip(rules, ends, strict=True):
@@ -190,6 +195,19 @@ def test_forest(backend, seed, height, width, columns, leaves, count):
                 oracle.descend(own[place], trees[tree], None if root == UNKNOWN else root, *rule)
                 for tree, place, root in starts[:, probe].T
             ]
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "trees"), [(8, 16, 257), (3, 7, 600), (10, 250, 9), (10, 2000, 9)]
+)
+def test_many_probes_against_many_roots(backend, height, width, trees):
+    everything = Templates.pack(*bits(trees, 2 * trees + 70, 10, max(width, 140)))
+    method = Bloom(height, width, 2, leaves=2)
+    forest = method.build(everything[70:], REFERENCE)
+    probes = method.filters(everything[:70], REFERENCE, np.array([0, -3]))
+    assert (probes[:, :, -1].max() > 255) == (width > 255)
+    arguments = (probes, forest["roots"], forest["weights"][:-1], 5)
+    assert (backend.select_roots(*arguments) == REFERENCE.select_roots(*arguments)).all()
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="chooses among x86 instruction sets")

@@ -171,6 +171,21 @@ def test_bloom_finds_mates_in_a_probes_own_tree_and_several_in_one_tree(here):
     assert len(hits) == 67
 
 
+def test_bloom_finds_the_mates_in_trees_of_heavily_masked_records(here):
+    arrays = people(3000, duplicates=0, **STANDARD)
+    arrays["masks"][:64] &= np.arange(512) < 256
+    gpuiris.enroll("g", arrays)
+    kept, _ = recall(people(64, visit=1, duplicates=0, **STANDARD), "bloom", least=40)
+    assert kept > 0.8
+
+
+def test_emptied_trees_do_not_crowd_out_the_others(here):
+    arrays = people(3000, duplicates=0, **STANDARD)
+    gpuiris.enroll("g", arrays)
+    gpuiris.remove("g", arrays["ids"][1000:])
+    assert recall(people(1000, visit=1, duplicates=0, **STANDARD), "bloom")[0] > 0.95
+
+
 def test_index_keeps_its_settings_and_replaces_the_old_forest(here):
     gpuiris.enroll("g", people(100))
     gpuiris.index("g", "bloom")

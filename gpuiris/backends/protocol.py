@@ -11,6 +11,7 @@ from gpuiris.scores import Hits, Scoring
 from gpuiris.templates import Array, Geometry, Templates
 
 SIMILARITY_SCALE = 1 << 17
+FULL_WEIGHT = 1 << 15
 FILTER_GROUP = 16
 UNKNOWN, NEVER = -1, (1 << 31) - 1  # similarities
 
@@ -109,8 +110,9 @@ class Backend(Protocol):
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         """The nodes (N, len(shifts), *node_shape) of the templates rolled by each shift."""
 
-    def select_roots(self, probes: Array, roots: Array, trees: int, count: int) -> Array:
-        """For each probe, the `count` most similar of the first `trees` roots.
+    def select_roots(self, probes: Array, roots: Array, weights: Array, count: int) -> Array:
+        """For each probe, the `count` best of the first `len(weights)` roots, by the whole part
+        of similarity * weight / FULL_WEIGHT. `weights` is int32, from 0 to `FULL_WEIGHT`.
 
         The *similarity* of two nodes sums, over their filters a and b, the whole part of
         float32(|a & b| * SIMILARITY_SCALE) / float32(max(|a| + |b|, 1)). A probe's similarity is

@@ -4,7 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuiris.backends.protocol import SIMILARITY_SCALE, UNKNOWN, Descent, FilterShape, Patterns
+from gpuiris.backends.protocol import (
+    FULL_WEIGHT,
+    SIMILARITY_SCALE,
+    UNKNOWN,
+    Descent,
+    FilterShape,
+    Patterns,
+)
 from gpuiris.scores import Hits, Scoring
 from gpuiris.templates import Array, Templates, count_bits, spans
 
@@ -123,11 +130,14 @@ class NumpyBackend:
         nodes[:, :, -1] = np.bitwise_count(nodes[:, :, :-1]).sum(axis=2)
         return nodes
 
-    def select_roots(self, probes: Array, roots: Array, trees: int, count: int) -> Array:
+    def select_roots(self, probes: Array, roots: Array, weights: Array, count: int) -> Array:
         selected = np.empty((3, len(probes), count), np.int32)
         for row, probe in enumerate(probes):
-            similarity = np.array([_similarity(shifted, roots[:trees]) for shifted in probe])
-            best = np.sort(np.argsort(-similarity.max(axis=0), kind="stable")[:count])
+            similarity = np.array(
+                [_similarity(shifted, roots[: len(weights)]) for shifted in probe]
+            )
+            weighted = similarity.max(axis=0) * weights // FULL_WEIGHT
+            best = np.sort(np.argsort(-weighted, kind="stable")[:count])
             selected[:, row] = best, similarity[:, best].argmax(0), similarity[:, best].max(0)
         return selected
 

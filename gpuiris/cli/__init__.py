@@ -1,5 +1,7 @@
 """The command line: parses, calls the library, prints."""
 
+import atexit
+import gc
 import logging
 import os
 import resource
@@ -12,6 +14,10 @@ from gpuiris.progress import log, show_progress
 
 
 def main() -> None:
+    # Loading the libraries makes a great many objects that all stay alive. Looking for cycles
+    # among them, as they load and again at exit, would take a third of a short command's time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     from gpuiris.cli.commands import app
 
     log.addHandler(logging.StreamHandler())

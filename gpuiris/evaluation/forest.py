@@ -15,7 +15,7 @@ from gpuiris.formats.tables import Table
 from gpuiris.jobs.intake import read_records
 from gpuiris.jobs.settings import Settings
 from gpuiris.methods.bloom import SAMPLE, Bloom
-from gpuiris.methods.bloom.filters import UNSHIFTED, empty_forest, insert, union
+from gpuiris.methods.bloom.filters import UNSHIFTED, empty_forest, insert, union, unweighted
 from gpuiris.templates import Array, Templates, places_in_runs, spans
 
 
@@ -106,11 +106,12 @@ class Forest:
             "leap": NEVER if drop is None else max(1, round(drop * whole)),
         }
         trees, parts = -(-self._size // method.leaves), [np.empty((7, 0), np.int64)]
+        weights = unweighted(trees)
         for some, probes in self._filters(eyes, method.shifts(self._scoring)):
             done, compared, own = np.zeros(len(probes), bool), np.zeros(len(probes), np.int64), []
             read = lambda name, rows: self._arrays[name]  # noqa: E731
             for ends in method.rounds(
-                self._backend, probes, read, trees, method.descended(trees), done, **stops
+                self._backend, probes, read, weights, method.descended(trees), done, **stops
             ):
                 accepted = (ends.node > 0) & (
                     (ends.similarity >= enough) | (ends.gain >= stops["leap"])

@@ -9,6 +9,7 @@ from gpuiris.backends.protocol import SIMILARITY_SCALE, Backend
 from gpuiris.evaluation.dataset import Dataset
 from gpuiris.jobs.recall import wilson_interval
 from gpuiris.methods.bloom import Bloom
+from gpuiris.methods.bloom.filters import similarities
 from gpuiris.scores import NO_BAR, Scoring
 from gpuiris.templates import Array, Templates, spans
 
@@ -90,7 +91,7 @@ def of_filters(dataset: Dataset, backend: Backend, height: int, width: int) -> d
 
     def score(probes: Templates, others: Templates) -> Array:
         own, theirs = method.filters(probes, backend), method.filters(others, backend)[:, 0]
-        scores: Array = 1 - backend.select_roots(own, theirs, len(others), len(others))[2] / whole
+        scores: Array = 1 - similarities(backend, own, theirs) / whole
         return scores
 
     return {"height": height, "width": width, **summarise(_histograms(dataset, BLOOM_BLOCK, score))}

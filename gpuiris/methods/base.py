@@ -100,6 +100,11 @@ class Query:
             start, stop = stop, min(rows, 8 * stop)
         return hits if which is None else hits.renumbered(probes=which)
 
+    def scan_rows(self, segment: Segment, rows: Array, which: Array) -> Hits:
+        """Search these rows of a segment exactly, with the probes `which`."""
+        hits = self.scan(segment.templates(rows)[rows], len(rows), which)
+        return hits.renumbered(gallery=rows)
+
 
 def raised_bars(bars: Array, ranked: Hits, scoring: Scoring, top: int) -> Array:
     """Bars that a later record must reach to enter the top. In a tie the earlier record stays."""

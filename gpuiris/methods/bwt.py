@@ -14,28 +14,28 @@ import numpy as np
 
 from gpuiris.backends.protocol import Backend
 from gpuiris.gallery.store import Store
-from gpuiris.methods.shortlist import Shortlist
+from gpuiris.methods.shortlist import Binned
 from gpuiris.scores import Scoring
-from gpuiris.templates import Array, Templates, spans
+from gpuiris.templates import Array, Templates, count_bits, spans
+from gpuiris.threads import parallel
 
 
 def interval_lengths(templates: Templates, length: int, bands: int) -> Array:
     """(N, bands, 2^length): how many valid rotations of a band's rows start each pattern."""
-    geometry, patterns, parts = templates.geometry, 1 << length, []
-    band = np.arange(geometry.rows) * bands // geometry.rows
-    for some in spans(len(templates), geometry.chunk_rows):
-        codes, masks = templates[some].unpack()
-        first, valid = np.zeros(codes.shape, np.uint8), np.ones_like(masks)
+    geometry, patterns = templates.geometry, 1 << length
+    starts = np.searchsorted(np.arange(geometry.rows) * bands // geometry.rows, np.arange(bands))
+
+    def count(some: slice) -> Array:
+        own = templates[some]
+        starting = [own.masks]  # for each pattern so far, the rotations that start with it
         for bit in range(length):
-            first, valid = (
-                first + first + np.roll(codes, -bit, -1),
-                valid & np.roll(masks, -bit, -1),
-            )
-        slots = (np.arange(len(codes))[:, None] * bands + band)[..., None] * patterns + first
-        parts.append(
-            np.bincount(slots[valid], minlength=len(codes) * bands * patterns).astype(np.int32)
-        )
-    return np.concatenate(parts).reshape(len(templates), bands, patterns)
+            turned = own.rolled(-bit)
+            values = ~turned.codes & turned.masks, turned.codes & turned.masks
+            starting = [rotations & value for rotations in starting for value in values]
+        rows = count_bits(np.array(starting).reshape(-1, geometry.row_bytes))
+        return np.add.reduceat(rows.reshape(patterns, len(own), -1), starts, 2).transpose(1, 2, 0)
+
+    return np.concatenate(parallel(count, spans(len(templates), geometry.chunk_rows)))
 
 
 def _shares(counts: Array) -> Array:
@@ -51,7 +51,7 @@ def steadiest(counts: Array) -> int:
 
 
 @dataclass(frozen=True)
-class Bwt(Shortlist):
+class Bwt(Binned):
     """Patterns have `length` bits. The probe's densest `share` of the `bands` is searched."""
 
     name = "bwt"
@@ -88,5 +88,4 @@ class Bwt(Shortlist):
     def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
         density = _shares(self._counts(probes))[..., index.read("pattern")[0]] - index.read("usual")
         places = np.argsort(-density, axis=1, kind="stable").argsort(axis=1)
-        searched = places < math.ceil(round(self.share * density.shape[1], 9))
-        return searched[:, index.read("bins")], scoring.geometry.bits
+        return places < math.ceil(round(self.share * density.shape[1], 9)), scoring.geometry.bits

@@ -10,30 +10,32 @@ import numpy as np
 from gpuiris.backends.protocol import Backend
 from gpuiris.gallery.store import Store
 from gpuiris.methods.shortlist import (
-    Shortlist,
+    Binned,
     block_width,
     cluster,
     distances,
-    signs,
+    features_of,
     stepped_shifts,
     to_unit,
 )
 from gpuiris.scores import Scoring
-from gpuiris.templates import Array, Templates, spans
+from gpuiris.templates import Array, Templates
 
 
 def block_means(templates: Templates) -> Array:
     """Of each row's blocks, with masked bits as zeros, scaled to unit length."""
-    geometry, parts = templates.geometry, []
-    width = block_width(geometry)
-    for some in spans(len(templates), geometry.chunk_rows):
-        padded = np.pad(signs(templates[some]), ((0, 0), (0, 0), (0, -geometry.columns % width)))
-        parts.append(to_unit(padded.reshape(len(padded), -1, width).sum(axis=2, dtype=np.int32)))
-    return np.concatenate(parts)
+    width = block_width(templates.geometry)
+
+    def sums(signals: Array) -> Array:
+        padded = np.pad(signals, ((0, 0), (0, 0), (0, -templates.columns % width)))
+        summed: Array = padded.reshape(-1, width).astype(np.float32) @ np.ones(width, np.float32)
+        return summed.reshape(len(signals), -1)
+
+    return features_of(templates, sums)
 
 
 @dataclass(frozen=True)
-class Kmeans(Shortlist):
+class Kmeans(Binned):
     """`share` of a segment's `clusters` are searched. By default there are the root of its size."""
 
     name = "kmeans"
@@ -57,7 +59,7 @@ class Kmeans(Shortlist):
         means = np.array(
             [points[labels == label].mean(axis=0) for label in range(labels.max() + 1)]
         )
-        return {"centroids": to_unit(means), "labels": labels.astype(np.int16)}
+        return {"centroids": to_unit(means), "bins": labels.astype(np.int16)}
 
     def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
         centroids = index.read("centroids")
@@ -65,7 +67,5 @@ class Kmeans(Shortlist):
         apart = np.min(
             [distances(block_means(probes.rolled(shift)), centroids) for shift in shifts], axis=0
         )
-        searched = apart.argsort(axis=1, kind="stable").argsort(axis=1) < math.ceil(
-            self.share * len(centroids)
-        )
-        return searched[:, index.read("labels")], 16 * len(shifts) * centroids.size
+        places = apart.argsort(axis=1, kind="stable").argsort(axis=1)
+        return places < math.ceil(self.share * len(centroids)), 16 * len(shifts) * centroids.size

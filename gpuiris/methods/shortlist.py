@@ -1,6 +1,7 @@
 """What the indexes that only draw up a shortlist have in common."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Self
@@ -13,6 +14,7 @@ from gpuiris.gallery.store import Store
 from gpuiris.methods.base import Goal, Method, Options, Query
 from gpuiris.scores import Hits, Scoring
 from gpuiris.templates import Array, Geometry, Templates, spans
+from gpuiris.threads import parallel
 
 HELD_PAIRS = 1 << 23
 MAX_FEATURES = 2048
@@ -40,6 +42,12 @@ def stepped_shifts(scoring: Scoring, step: int) -> Array:
     return np.linspace(-scoring.reach, scoring.reach, 2 * count + 1).round().astype(int)
 
 
+def features_of(templates: Templates, describe: Callable[[Array], Array]) -> Array:
+    """`describe` of the templates' `signs`, at unit length."""
+    chunks = spans(len(templates), templates.geometry.chunk_rows)
+    return np.concatenate(parallel(lambda some: to_unit(describe(signs(templates[some]))), chunks))
+
+
 def to_unit(features: Array) -> Array:
     """Rows scaled to the length `UNIT`, so that a heavy mask does not bring a template near all."""
     lengths = np.sqrt(np.square(features, dtype=np.float64).sum(axis=-1, keepdims=True))
@@ -50,8 +58,11 @@ def to_unit(features: Array) -> Array:
 def distances(one: Array, other: Array) -> Array:
     """Between rows of whole numbers no longer than `UNIT`, in that unit. Exact before the root."""
     one, other = (np.asarray(rows, np.float32) for rows in (one, other))
-    squares = (one * one).sum(axis=1)[:, None] + (other * other).sum(axis=1) - 2 * one @ other.T
-    lengths: Array = np.sqrt(squares) / UNIT
+    squares = one @ other.T
+    squares *= -2
+    squares += np.vecdot(one, one)[:, None]
+    squares += np.vecdot(other, other)
+    lengths: Array = np.divide(np.sqrt(squares, out=squares), UNIT, out=squares)
     return lengths
 
 
@@ -101,4 +112,22 @@ class Shortlist(Method):
             probes, candidates = np.nonzero(listed[:, :rows])
             found.append(query.score(segment, probes + some.start, candidates))
         query.spend("lookups", 1, read)
+        return Hits.join(found)
+
+
+@dataclass(frozen=True)
+class Binned(Shortlist):
+    """The index's `bins` give each row a bin, and the shortlist names bins in place of rows.
+
+    A bin's probes all meet all its rows, which a scan does several times faster than a list.
+    """
+
+    def search(self, query: Query, prepared: None, segment: Segment, rows: int) -> Hits:
+        index, found = self.index(segment, query.backend), []
+        searched, read = self.shortlist(query.probes, query.goal.scoring, index)
+        query.spend("lookups", 1, read)
+        bins = index.read("bins")[:rows]
+        for number in np.flatnonzero(searched.any(axis=0)):
+            members, which = np.flatnonzero(bins == number), np.flatnonzero(searched[:, number])
+            found.append(query.scan_rows(segment, members, which))
         return Hits.join(found)

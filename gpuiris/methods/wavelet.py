@@ -19,15 +19,15 @@ from gpuiris.methods.shortlist import (
     block_width,
     cluster,
     distances,
-    signs,
+    features_of,
     stepped_shifts,
-    to_unit,
 )
 from gpuiris.scores import Scoring
 from gpuiris.templates import Array, Geometry, Templates, spans
 
 BRANCHES = range(2, 12)
 SMALLEST_SPLIT = 64  # a node with fewer members has them as its leaves
+LEAF_RUN = 2048  # leaves whose distances are taken together
 SAMPLE = 256  # members from which the number of branches is chosen
 
 
@@ -47,9 +47,8 @@ def coefficients(signals: Array) -> Array:
     mean, *details = pywt.wavedec(padded, "haar", "periodization", depth)
     parts = [mean.reshape(count, -1)]
     if details:
-        sigma = (
-            details[-1].reshape(count, -1).std(axis=1, ddof=details[-1][0].size > 1, keepdims=True)
-        )  # equation 2
+        finest = details[-1].reshape(count, -1)
+        sigma = finest.std(axis=1, ddof=finest.shape[1] > 1, keepdims=True)  # equation 2
         least = math.sqrt(2 * math.log(max(1, math.log2(padded[0].size)))) * sigma  # equation 1
         for detail in details[: len(levels(Geometry(rows, columns))) - 1]:
             flat = detail.reshape(count, -1)
@@ -58,8 +57,7 @@ def coefficients(signals: Array) -> Array:
 
 
 def features(templates: Templates) -> Array:
-    chunks = spans(len(templates), templates.geometry.chunk_rows)
-    return np.concatenate([to_unit(coefficients(signs(templates[some]))) for some in chunks])
+    return features_of(templates, coefficients)
 
 
 def f_statistic(points: Array, labels: Array) -> float:
@@ -137,34 +135,35 @@ class Wavelet(Shortlist):
             "leaves": points[rows],
         }
 
+    def _residuals(self, queries: Array, sizes: list[int], index: Store) -> tuple[Array, Array]:
+        """What is left (queries, nodes) at each node, a level at a time; and the coefficients
+        that each query reads. A residual only falls, so a pruned subtree stays pruned."""
+        nodes, centroids, radii = map(index.read, ("nodes", "centroids", "radii"))
+        depths, children = nodes[:, 0], nodes[:, 2] - nodes[:, 1]
+        parents = np.r_[0, np.arange(len(nodes)).repeat(children)]
+        left = np.full((len(queries), len(nodes)), self.residual)
+        for depth, weight in enumerate(weights(len(sizes), self.alpha)[: depths.max() + 1]):
+            level, size = np.flatnonzero(depths == depth), sizes[depth]
+            outside = distances(queries[:, :size], centroids[level, :size]) - radii[level]
+            left[:, level] = left[:, parents[level]] - weight * outside.clip(0)  # equation 11
+        below = np.where(
+            children, children * np.take(sizes, depths + 1), (nodes[:, 4] - nodes[:, 3]) * sizes[-1]
+        )
+        return left, (left > 0) @ below  # equation 12
+
     def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, Array]:
-        nodes, centroids, radii, rows, leaves = map(
-            index.read, ("nodes", "centroids", "radii", "rows", "leaves")
-        )
-        sizes = levels(scoring.geometry)
+        nodes, rows, leaves = map(index.read, ("nodes", "rows", "leaves"))
         shifts = stepped_shifts(scoring, max(1, block_width(scoring.geometry) // 2))
-        turned = np.concatenate([features(probes.rolled(shift)) for shift in shifts]).astype(
-            np.float32
-        )
-        weight, read = weights(len(sizes), self.alpha), np.zeros(len(turned), np.int64)
-        listed = np.zeros((len(rows), len(probes)), bool)
-        waiting = [(0, np.arange(len(turned)), np.full(len(turned), self.residual))]
-        while waiting:
-            node, alive, residual = waiting.pop()
-            depth, first_child, last_child, first, last = nodes[node].tolist()
-            if first_child == last_child:  # a leaf is a cluster of one, whose radius is zero
-                own = turned if len(alive) == len(turned) else turned[alive]
-                query, leaf = np.nonzero(distances(own, leaves[first:last]) < residual[:, None])
-                listed[rows[first + leaf], alive[query] % len(probes)] = True
-                read[alive] += (last - first) * sizes[-1]
-                continue
-            children, size = slice(first_child, last_child), sizes[depth + 1]
-            apart = distances(turned[alive, :size], centroids[children, :size])
-            left = residual[:, None] - weight[depth + 1] * np.maximum(
-                0, apart - radii[children]
-            )  # equation 11
-            read[alive] += (last_child - first_child) * size
-            for child, own in enumerate(left.T, first_child):
-                if (own > 0).any():  # equation 12
-                    waiting.append((child, alive[own > 0], own[own > 0]))
-        return listed.T, 16 * read.reshape(len(shifts), -1).sum(axis=0)
+        queries = features(Templates.join([probes.rolled(s) for s in shifts])).astype(np.float32)
+        left, read = self._residuals(queries, levels(scoring.geometry), index)
+        ends = np.flatnonzero(nodes[:, 1] == nodes[:, 2])
+        ends = ends[np.argsort(nodes[ends, 3])]
+        parents = ends.repeat(nodes[ends, 4] - nodes[ends, 3])
+        listed = np.zeros((len(probes), len(rows)), bool)
+        for run in spans(len(rows), LEAF_RUN):
+            # A leaf is a cluster of one, whose radius is zero.
+            apart = distances(queries, leaves[run])
+            query, leaf = np.divmod(np.flatnonzero(apart < self.residual + 1e-3), apart.shape[1])
+            kept = apart[query, leaf] < left[query, parents[run][leaf]]
+            listed[query[kept] % len(probes), rows[run][leaf[kept]]] = True
+        return listed, 16 * read.reshape(len(shifts), -1).sum(axis=0)

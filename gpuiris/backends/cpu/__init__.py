@@ -7,14 +7,30 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gpuiris.backends.cpu import bound, exact, forest, screen, slicing
+from gpuiris.backends.cpu.roots import (
+    MOST_BITS,
+    TILE,
+    lay_tile,
+    score_each,
+    score_tiles,
+    tile_shape,
+)
 from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, aligned, frozen, gather
-from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS, Descent, FilterShape, Patterns
+from gpuiris.backends.protocol import (
+    FULL_WEIGHT,
+    LEVELS,
+    MAX_CHOSEN_BITS,
+    Descent,
+    FilterShape,
+    Patterns,
+)
 from gpuiris.scores import NO_BAR, Hits, Scoring, lowered
 from gpuiris.templates import Array, Templates, spans
 from gpuiris.threads import parallel, shares, usable_cores
 
 # With fewer probes or rows than these, scoring every pair costs less than slicing a tile.
 MIN_SLICED_PROBES, MIN_SLICED_ROWS = 8, 100
+MIN_TILED_NODES = 128  # fewer do not repay laying out the roots
 MAX_TILE_POSITIONS = 1 << 18
 TERM_BYTES = 1 << 27
 RUN_BYTES = 1 << 22  # of grid codes that one call of the screen slices
@@ -241,18 +257,28 @@ class CpuBackend:
         parallel(work, shares(len(templates), 16))
         return nodes
 
-    def select_roots(self, probes: Array, roots: Array, trees: int, count: int) -> Array:
-        selected = np.empty((3, len(probes), count), np.int32)
+    def select_roots(self, probes: Array, roots: Array, weights: Array, count: int) -> Array:
+        trees, shifts = len(weights), probes.shape[1]
+        selected, runs = np.empty((3, len(probes), count), np.int32), spans(trees, TILE)
+        tiled = probes.shape[0] * shifts >= MIN_TILED_NODES and probes[:, :, -1].max() <= MOST_BITS
+        theirs = frozen(roots[:trees])
+        if tiled:
+            tiles = aligned((len(runs), *tile_shape(roots)), np.uint8)
+            parallel(lambda at: lay_tile(theirs[runs[at]], tiles[at]), range(len(runs)))
 
         def work(some: slice) -> None:
-            best = np.full((some.stop - some.start, trees), -1, np.int64)
-            places = np.zeros(best.shape, np.int32)
-            forest.score_roots(frozen(probes[some]), frozen(roots[:trees]), best, places)
-            keys = np.partition(np.arange(trees) - (best << 32), count - 1)[:, :count]
-            chosen = np.sort(keys & 0xFFFFFFFF)
-            selected[:, some] = chosen, *(np.take_along_axis(a, chosen, 1) for a in (places, best))
+            nodes = frozen(probes[some]).reshape(-1, *roots.shape[1:])
+            scores = aligned((len(runs), len(nodes), TILE), np.int32)
+            score_tiles(nodes, tiles, scores) if tiled else score_each(nodes, theirs, scores)
+            scores = scores.reshape(len(runs), -1, shifts, TILE)
+            best = scores.max(axis=2).swapaxes(0, 1).reshape(scores.shape[1], -1)[:, :trees]
+            keys = np.arange(trees) - (best * weights.astype(np.int64) // FULL_WEIGHT << 32)
+            keys.partition(count - 1)
+            chosen = np.sort(keys[:, :count] & 0xFFFFFFFF)
+            own = scores[chosen // TILE, np.arange(len(best))[:, None], :, chosen % TILE]
+            selected[:, some] = chosen, own.argmax(axis=2), own.max(axis=2)
 
-        parallel(work, shares(len(probes), most=128))
+        parallel(work, shares(len(probes), most=64))
         return selected
 
     def descend(self, probes: Array, nodes: Array, selected: Array, rule: Descent) -> Array:

@@ -20,7 +20,7 @@ import numpy as np
 from gpuiris.backends.cpu import exact, slicing
 from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.slicing import BLOCK, MAX_BLOCKS
-from gpuiris.backends.cpu.vectors import BYTES, kernel
+from gpuiris.backends.cpu.vectors import BYTES, helper, kernel
 from gpuiris.scores import Scoring
 from gpuiris.templates import Array
 
@@ -52,7 +52,7 @@ class Layout:
         return cls(v.frozen(places, np.int64), spare + 1, max(1, BAND_BYTES // (width * POSITION)))
 
 
-@kernel
+@helper
 def _term(zeros: int, sign: int) -> int:
     """Two uint32 offsets: ones less zeros for a positive sign, and the reverse for a negative."""
     return zeros * 0x100000001 + (BYTES << (sign >> 63 & 32))
@@ -116,7 +116,7 @@ def list_terms(
             v.store(v.address(cores) + probe * cores.shape[1] + at, core)
 
 
-@kernel
+@helper
 def _finish_tile(tile: int, rows: int, columns: int, reach: int) -> None:
     """Turn code and mask planes into valid zeros and valid ones, and repeat the row ends."""
     for row in range(rows):
@@ -131,7 +131,7 @@ def _finish_tile(tile: int, rows: int, columns: int, reach: int) -> None:
         v.copy(end, first, reach * POSITION)
 
 
-@kernel
+@helper
 def _may_reach(m: int, least: int, most: int, normalised: bool, bar: float) -> bool:
     """Whether m reaches the bar for some n from `least` to `most`."""
     lead = m * abs(m) if normalised else m

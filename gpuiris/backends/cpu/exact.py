@@ -3,14 +3,16 @@
 import numpy as np
 
 from gpuiris.backends.cpu import vectors as v
-from gpuiris.backends.cpu.vectors import BYTES, Vector, kernel
+from gpuiris.backends.cpu.vectors import BYTES, Vector, helper, kernel
 from gpuiris.scores import MERIT_BITS
 from gpuiris.templates import Array
 
 TOGETHER = 4  # gallery templates that share each load of the probe
 
+Sums = tuple[Vector, Vector]  # of differing and of valid bits
 
-@kernel
+
+@helper
 def _byte_at(row: Array, columns: int, column: int) -> int:
     """Eight bits of a packed row from `column` on, wrapping round."""
     value = 0
@@ -23,7 +25,7 @@ def _byte_at(row: Array, columns: int, column: int) -> int:
     return value
 
 
-@kernel
+@helper
 def turn(bits: Array, columns: int, shifts: Array, out: int, stride: int, wrapped: Array) -> None:
     """Write the packed rows `bits`, rolled by each shift, at `out + place * stride`.
 
@@ -53,7 +55,7 @@ def turn(bits: Array, columns: int, shifts: Array, out: int, stride: int, wrappe
                 v.store(out + place * stride + row * row_bytes + byte, merged)
 
 
-@kernel
+@helper
 def merit(differing: int, valid: int, normalised: bool) -> int:
     """`Scoring.merit` for one pair that overlaps."""
     m = valid - 2 * differing
@@ -61,12 +63,17 @@ def merit(differing: int, valid: int, normalised: bool) -> int:
     return (whole << MERIT_BITS) + (rest << MERIT_BITS) // valid
 
 
-@kernel
-def _counts(sums: Vector, code: Vector, mask: Vector, other: int, stride: int) -> Vector:
-    """Add valid bits to the low half of each word, and differing bits to the high half."""
+@helper
+def _counts(sums: Sums, code: Vector, mask: Vector, other: int, stride: int) -> Sums:
     valid = v.both(mask, v.load(other + stride))
-    differing = v.count_ones(v.both(valid, v.differ(code, v.load(other))))
-    return v.add(sums, v.add(v.count_ones(valid), v.shift_left(differing, v.splat(32))))
+    differing = v.both(valid, v.differ(code, v.load(other)))
+    return v.add(sums[0], v.count_ones(differing)), v.add(sums[1], v.count_ones(valid))
+
+
+@helper
+def _total(sums: Sums) -> int:
+    """Differing bits in the high half, and valid bits in the low."""
+    return int(v.total(v.add(v.shift_left(sums[0], v.splat(32)), sums[1])))
 
 
 @kernel
@@ -114,7 +121,7 @@ def score_pairs(
                 for at in range(start + 64 * place, start + size, 64 * len(shifts)):
                     v.prefetch(v.address(codes) + at)
                     v.prefetch(v.address(masks) + at)
-            a = b = c = d = v.splat(0)
+            a = b = c = d = (v.splat(0), v.splat(0))
             if taken > 2:
                 for at in range(0, size, BYTES):
                     code, mask = v.load(own + at), v.load(own + stride + at)
@@ -127,7 +134,7 @@ def score_pairs(
                     code, mask = v.load(own + at), v.load(own + stride + at)
                     a = _counts(a, code, mask, others + at, stride)
                     b = _counts(b, code, mask, others + 2 * stride + at, stride)
-            sums = (v.total(a), v.total(b), v.total(c), v.total(d))
+            sums = (_total(a), _total(b), _total(c), _total(d))
             for k in range(taken):
                 differing, valid = sums[k] >> 32, sums[k] & 0xFFFFFFFF
                 m = valid - 2 * differing

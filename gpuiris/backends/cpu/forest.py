@@ -1,4 +1,4 @@
-"""Bloom filters, root pre-selection and tree descent. A vector holds one word of many filters."""
+"""Bloom filters and tree descent. A vector holds one word of many filters."""
 
 from typing import Any
 
@@ -6,11 +6,9 @@ import numpy as np
 from llvmlite import ir
 
 from gpuiris.backends.cpu import vectors as v
-from gpuiris.backends.cpu.vectors import BYTES, REGISTER, WORDS, kernel, primitive
+from gpuiris.backends.cpu.vectors import BYTES, REGISTER, WORDS, helper, kernel, primitive
 from gpuiris.backends.protocol import SIMILARITY_SCALE, UNKNOWN
 from gpuiris.templates import Array
-
-ROOT_BYTES = 1 << 18  # of roots that stay in the L2 cache while every probe passes over them
 
 _HALVES = ir.VectorType(ir.IntType(32), 2 * WORDS)
 _FLOATS = ir.VectorType(ir.FloatType(), 2 * WORDS)
@@ -35,38 +33,8 @@ def _ratios(builder: Any, common: Any, sizes: Any) -> Any:
     return builder.bitcast(ratios, REGISTER)
 
 
-@kernel
-def _similarities(
-    probe: int, node: int, step: int, words: int, row_bytes: int
-) -> tuple[int, int, int, int]:
-    """The probe's similarity to four nodes, `step` bytes apart, which share its loads."""
-    a = b = c = d = v.splat(0)
-    for group in range(0, row_bytes, BYTES):
-        in_a = in_b = in_c = in_d = v.splat(0)
-        at = group
-        for _ in range(words):
-            own, theirs = v.load(probe + at), node + at
-            in_a = v.add(in_a, _count_halves(v.both(own, v.load(theirs))))
-            in_b = v.add(in_b, _count_halves(v.both(own, v.load(theirs + step))))
-            in_c = v.add(in_c, _count_halves(v.both(own, v.load(theirs + 2 * step))))
-            in_d = v.add(in_d, _count_halves(v.both(own, v.load(theirs + 3 * step))))
-            at += row_bytes
-        own, theirs = v.load(probe + at), node + at
-        a = v.add(a, _ratios(in_a, v.add(own, v.load(theirs))))
-        b = v.add(b, _ratios(in_b, v.add(own, v.load(theirs + step))))
-        c = v.add(c, _ratios(in_c, v.add(own, v.load(theirs + 2 * step))))
-        d = v.add(d, _ratios(in_d, v.add(own, v.load(theirs + 3 * step))))
-    return _fold(a), _fold(b), _fold(c), _fold(d)
-
-
-@kernel
-def _fold(halves: v.Vector) -> int:
-    total = v.total(halves)
-    return int((total >> 32) + (total & 0xFFFFFFFF))
-
-
-@kernel
-def _similarity(probe: int, node: int, words: int, row_bytes: int) -> int:
+@helper
+def similarity_of(probe: int, node: int, words: int, row_bytes: int) -> int:
     total = v.splat(0)
     for group in range(0, row_bytes, BYTES):
         common, at = v.splat(0), group
@@ -74,7 +42,8 @@ def _similarity(probe: int, node: int, words: int, row_bytes: int) -> int:
             common = v.add(common, _count_halves(v.both(v.load(probe + at), v.load(node + at))))
             at += row_bytes
         total = v.add(total, _ratios(common, v.add(v.load(probe + at), v.load(node + at))))
-    return _fold(total)
+    halves = v.total(total)
+    return int((halves >> 32) + (halves & 0xFFFFFFFF))
 
 
 @kernel
@@ -127,28 +96,6 @@ def transform(
 
 
 @kernel
-def score_roots(probes: Array, roots: Array, best: Array, places: Array) -> None:
-    """Raise `best` (probes, trees), which starts at -1, to each root's best similarity."""
-    words, row_bytes = roots.shape[1] - 1, 4 * roots.shape[2]
-    size, shifts = (words + 1) * row_bytes, probes.shape[1]
-    run = max(4, ROOT_BYTES // size // 4 * 4)
-    for start in range(0, len(roots), run):
-        for probe in range(len(probes)):
-            for first in range(start, min(start + run, len(roots)), 4):
-                node, count = v.address(roots) + first * size, min(4, len(roots) - first)
-                for place in range(shifts):
-                    own = v.address(probes) + (probe * shifts + place) * size
-                    four = _similarities(own, node, size if count == 4 else 0, words, row_bytes)
-                    for k in range(count):
-                        value = four[k]
-                        if count < 4:
-                            value = _similarity(own, node + k * size, words, row_bytes)
-                        better = value > best[probe, first + k]
-                        best[probe, first + k] = max(value, best[probe, first + k])
-                        places[probe, first + k] += better * (place - places[probe, first + k])
-
-
-@kernel
 def descend(probes: Array, nodes: Array, starts: Array, rule: tuple[int, ...], ends: Array) -> None:
     """`starts` (count, 3) holds each descent's probe node, counted along `probes`; its tree; and
     the root's similarity. `ends` is (count, 4).
@@ -162,10 +109,10 @@ def descend(probes: Array, nodes: Array, starts: Array, rule: tuple[int, ...], e
         while 0 < node < leaves and similarity < enough and gain < leap:
             child, before = v.address(nodes) + (tree + 2 * node - 2) * size, similarity
             hasty = quick and before != UNKNOWN
-            node, similarity = 2 * node, _similarity(own, child, words, row_bytes)
+            node, similarity = 2 * node, similarity_of(own, child, words, row_bytes)
             compared += 1
             if not hasty or similarity < before:
-                right = _similarity(own, child + size, words, row_bytes)
+                right = similarity_of(own, child + size, words, row_bytes)
                 compared += 1
                 if hasty or right > similarity:
                     node, similarity = node + 1, right

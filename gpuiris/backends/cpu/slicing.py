@@ -12,7 +12,16 @@ from numba import types
 from numba.core import cgutils
 
 from gpuiris.backends.cpu import vectors as v
-from gpuiris.backends.cpu.vectors import BYTES, I64, LANES, REGISTER, WORDS, kernel, primitive
+from gpuiris.backends.cpu.vectors import (
+    BYTES,
+    I64,
+    LANES,
+    REGISTER,
+    WORDS,
+    helper,
+    kernel,
+    primitive,
+)
 from gpuiris.templates import Array
 
 BLOCK = 64  # planes that one pass of the adder tree takes
@@ -77,14 +86,14 @@ def count(builder: Any, base: Any, offsets: Any, blocks: Any, start: Any, out: A
         v.emit_store(builder, builder.add(out, place), builder.load(slot))
 
 
-@kernel
+@helper
 def fill(number: int, planes: int, value: int) -> None:
     """Set every lane to `value`, modulo 2^planes."""
     for plane in range(planes):
         v.store(number + plane * BYTES, v.splat(-((value >> plane) & 1)))
 
 
-@kernel
+@helper
 def accumulate(number: int, addend: int, planes: int) -> None:
     """number += addend, modulo 2^planes."""
     carry = v.splat(0)
@@ -95,7 +104,7 @@ def accumulate(number: int, addend: int, planes: int) -> None:
         carry = v.either(v.both(a, b), v.both(odd, carry))
 
 
-@kernel
+@helper
 def keep_larger(number: int, other: int, planes: int) -> None:
     """number = max(number, other), lane by lane."""
     larger = v.splat(0)
@@ -108,7 +117,7 @@ def keep_larger(number: int, other: int, planes: int) -> None:
         v.store(number + place, v.differ(a, v.both(larger, v.differ(a, v.load(other + place)))))
 
 
-@kernel
+@helper
 def _transpose(square: int) -> None:
     """Transpose `WORDS` bit matrices of 64 x 64, one in each word of 64 vectors."""
     width, pattern = 32, 0xFFFFFFFF
@@ -124,7 +133,7 @@ def _transpose(square: int) -> None:
         pattern ^= pattern << width
 
 
-@kernel
+@helper
 def slice_tile(rows: Array, places: Array, planes: int, squares: Array) -> None:
     """Turn up to `LANES` byte rows into planes; lanes without a row become zero.
 

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, models, register_jitable, register_model
 
 from gpuiris.templates import Array
 
@@ -25,6 +25,8 @@ LANES = 64 * WORDS
 
 I64 = ir.IntType(64)
 REGISTER = ir.VectorType(I64, WORDS)
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 Result = TypeVar("Result")
 Vector: TypeAlias = Any
@@ -47,8 +49,12 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 
 def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
     """Compile on first use, without the GIL, and keep the machine code on disk."""
-    compiled = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
-    return cast(Callable[..., Result], compiled)
+    return cast(Callable[..., Result], numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
+
+
+def helper(function: Callable[..., Result]) -> Callable[..., Result]:
+    """A part of kernels, which compiles faster since Python need not call it."""
+    return cast(Callable[..., Result], register_jitable(**_OPTIONS)(function))
 
 
 def primitive(result: Any, *arguments: Any) -> Callable[[Emit], Callable[..., Any]]:
@@ -138,7 +144,7 @@ def prefetch(builder: Any, address: Any) -> None:
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, every_cache, data)
 
 
-@kernel
+@helper
 def address(array: Array) -> int:
     return int(np.int64(array.ctypes.data))
 

@@ -238,7 +238,8 @@ class CudaBackend:
         each = 4 * nodes.shape[1] * max(trees, nodes.shape[2] * nodes.shape[3])
         yield from spans(len(nodes), max(1, self.pass_bytes // each))
 
-    def select_roots(self, probes: Array, roots: Array, trees: int, count: int) -> Array:
+    def select_roots(self, probes: Array, roots: Array, weights: Array, count: int) -> Array:
+        trees, weighed = len(weights), self.device.upload(weights, np.int32)
         selected = np.empty((3, len(probes), count), np.int32)
         launch, empty = self.device.launch, self._cupy.empty
         _, shifts, rows, filters = probes.shape
@@ -250,7 +251,8 @@ class CudaBackend:
             arguments = (own, size * shifts, theirs, trees, rows - 1, filters, scores)
             launch("forest.score_roots", threads, *arguments)
             results = (empty((size, trees), np.int32), out[0], out[1], out[2])
-            launch("forest.select_roots", size * WARP, scores, size, shifts, trees, count, *results)
+            sizes = (size, shifts, trees, count)
+            launch("forest.select_roots", size * WARP, scores, weighed, *sizes, *results)
             selected[:, some] = out.get()
         return selected
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuiris.backends.cuda import FULL, CudaBackend
-from gpuiris.backends.protocol import LEVELS, Backend, Descent, FilterShape, Patterns
+from gpuiris.backends.protocol import FULL_WEIGHT, LEVELS, Backend, Descent, FilterShape, Patterns
 from gpuiris.backends.reference import NumpyBackend
 from gpuiris.scores import NO_BAR, Scoring
 from gpuiris.templates import Geometry, Templates
@@ -55,7 +55,8 @@ def _checks(cuda: CudaBackend) -> Iterator[tuple[str, Any, Any]]:
         nodes[20:57, 1].copy(),
         np.tile(nodes, (2, 1, 1, 1)).reshape(40, 6, *nodes.shape[2:]),
     )
-    selected, expected_roots = both(lambda b: b.select_roots(own, roots, 37, 4))
+    weights = random.integers(FULL_WEIGHT // 2, FULL_WEIGHT, 37, np.int32)
+    selected, expected_roots = both(lambda b: b.select_roots(own, roots, weights, 4))
     yield "score_roots or select_roots", selected, expected_roots
     for rule in (Descent(), Descent(quick=True, ordered=True, leap=150_000)):
         arguments = (own, trees, selected, rule)

@@ -17,11 +17,11 @@ from gpuiris.errors import InputError
 from gpuiris.gallery import Gallery, Segment
 from gpuiris.methods.base import Goal, Method, Options, Query
 from gpuiris.methods.bloom import model
-from gpuiris.methods.bloom.filters import UNSHIFTED, Transform, empty_forest, insert
+from gpuiris.methods.bloom.filters import UNSHIFTED, Transform, empty_forest, insert, root_weights
 from gpuiris.scores import Hits, Scoring
 from gpuiris.templates import Array, Templates, spans
 
-MIN_TREES = 16  # descended in each segment, however small
+MIN_TREES, MIN_LEAVES = 16, 256  # in the trees descended in each segment, however small
 MAX_FILTERS = 1 << 14  # keeps a similarity within 31 bits
 MAX_FOREST_BYTES = 9 << 30  # for one segment
 SAMPLE = 64
@@ -114,7 +114,10 @@ class Bloom(Method, Transform):
         forest = empty_forest(len(templates), self.leaves, shape)
         for some in spans(len(templates), max(1, (1 << 19) // math.prod(shape.node_shape))):
             insert(forest, some.start, self.filters(templates[some], backend)[:, 0])
-        return forest
+        live = np.flatnonzero(templates.valid_bits)
+        sample = templates[live[:: len(live) // SAMPLE + 1] if len(live) else slice(1)]
+        weights = root_weights(backend, self.filters(sample, backend), forest["roots"])
+        return forest | {"weights": weights}
 
     def shifts(self, scoring: Scoring) -> Array:
         """Filters absorb only turns that are small beside a block, so a probe is tried at enough
@@ -125,28 +128,27 @@ class Bloom(Method, Transform):
 
     def descended(self, trees: int, least: int = 0) -> int:
         """How many of `trees`."""
-        return min(
-            trees, max(least, self.selected or max(MIN_TREES, math.ceil(self.share * trees)))
-        )
+        usual = max(MIN_TREES, MIN_LEAVES // self.leaves, math.ceil(self.share * trees))
+        return min(trees, max(least, self.selected or usual))
 
     def rounds(
         self,
         backend: Backend,
         probes: Array,
         read: Callable[..., Array],
-        trees: int,
+        weights: Array,
         count: int,
         done: Array,
         **stops: int,
     ) -> Iterator[Round]:
-        """Descend `count` of the first `trees`: all at once, or with `first` one at a time for
-        the probes that the caller has not marked `done`. `read(name, rows)` gives the forest."""
-        rule, compared = (
-            Descent(bool(self.quick), bool(self.ordered), **stops),
-            np.zeros(len(probes), int),
-        )
+        """Descend `count` of the trees that have `weights`: all at once, or with `first` one by one
+        for the probes that the caller has not marked `done`.
+        `read(name, rows)` gives the forest.
+        """
+        rule = Descent(bool(self.quick), bool(self.ordered), **stops)
+        trees, compared = len(weights), np.zeros(len(probes), int)
         if count < trees or probes.shape[1] > 1 or self.quick:
-            selected = backend.select_roots(probes, read("roots", slice(trees)), trees, count)
+            selected = backend.select_roots(probes, read("roots", slice(trees)), weights, count)
             compared += probes.shape[1] * trees
         else:  # nothing needs the roots
             selected = np.zeros((3, len(probes), trees), np.int32)
@@ -171,20 +173,14 @@ class Bloom(Method, Transform):
         return self.filters(query.probes, query.backend, self.shifts(query.goal.scoring))
 
     def search(self, query: Query, prepared: Array, segment: Segment, rows: int) -> Hits:
-        leaves, trees, forest = (
-            self.leaves,
-            -(-rows // self.leaves),
-            self.index(segment, query.backend),
-        )
-        count, bits = (
-            self.descended(trees, query.goal.top or 0),
-            self.shape(query.gallery.geometry).bits,
-        )
+        leaves, trees = self.leaves, -(-rows // self.leaves)
+        forest, bits = self.index(segment, query.backend), self.shape(query.gallery.geometry).bits
+        count, weights = self.descended(trees, query.goal.top or 0), forest.read("weights")[:trees]
         # Probes that are not the gallery's own records count as coming after all its rows.
         start = rows if query.enrolled_at is None else query.enrolled_at - segment.first
         own_rows = start + np.arange(len(prepared))
         done, found = np.zeros(len(prepared), bool), []
-        for ends in self.rounds(query.backend, prepared, forest.read, trees, count, done):
+        for ends in self.rounds(query.backend, prepared, forest.read, weights, count, done):
             query.spend("node_comparisons", ends.compared, bits)
             reached = (ends.tree - 1) * leaves + ends.node
             real = (ends.node >= leaves) & (reached < rows)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuiris.backends.protocol import Backend, FilterShape
+from gpuiris.backends.protocol import FULL_WEIGHT, Backend, FilterShape
 from gpuiris.templates import Array, Geometry, Templates, spans
 
 UNSHIFTED = np.zeros(1, np.int64)
@@ -14,6 +14,28 @@ def union(one: Array, other: Array) -> Array:
     merged: Array = one | other
     merged[..., -1, :] = np.bitwise_count(merged[..., :-1, :]).sum(axis=-2, dtype=np.uint32)
     return merged
+
+
+def similarities(backend: Backend, probes: Array, nodes: Array) -> Array:
+    """Of every probe to every node."""
+    found: Array = backend.select_roots(probes, nodes, unweighted(len(nodes)), len(nodes))[2]
+    return found
+
+
+def unweighted(trees: int) -> Array:
+    return np.full(trees, FULL_WEIGHT, np.int32)
+
+
+def root_weights(backend: Backend, strangers: Array, roots: Array) -> Array:
+    """Weights that make each root as like `strangers` as any other, up to a factor of two.
+
+    A root of heavily masked records is unlike everything, and its own eyes would never choose it.
+    """
+    seen = similarities(backend, strangers, roots) + 1.0
+    usual = np.median(seen / np.median(seen, axis=1, keepdims=True), axis=0)
+    shares = np.clip(np.median(usual) / usual, 0.5, 2) / 2
+    weights: Array = (FULL_WEIGHT * shares).astype(np.int32)
+    return weights
 
 
 def _voted(templates: Templates) -> Templates:

@@ -110,8 +110,7 @@ class Cascade(Method):
             if level == LEVELS:
                 found.append(query.scan(segment.templates(slice(rows)), rows, which))
             elif len(left := np.flatnonzero(live & (levels < level))):
-                hits = query.scan(segment.templates(left)[left], len(left), which)
-                found.append(hits.renumbered(gallery=left))
+                found.append(query.scan_rows(segment, left, which))
         return Hits.join(found)
 
     def _screen(
