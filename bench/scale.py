@@ -78,7 +78,7 @@ def dedup(record: Record) -> None:
 
 
 def workers(record: Record) -> None:
-    _gallery("g", 60_000)
+    _gallery("g", 75_000)
     command("identify", "g", _probes(16), "-o", "h.csv")
     one_core = os.environ | {"NUMBA_NUM_THREADS": "1"}
     for name, options, environment in (
@@ -89,7 +89,7 @@ def workers(record: Record) -> None:
         timing = command("dedup", "g", "-o", name, *options, environment=environment)
         searching = json.loads(Path(name, "summary.json").read_text())["search_seconds"]
         facts = asdict(timing) | {"search_seconds": searching}
-        record.add(task="exhaustive dedup", templates=60_000, on=name, **facts)
+        record.add(task="exhaustive dedup", templates=75_000, on=name, **facts)
 
 
 def _more_people(step: int) -> str:

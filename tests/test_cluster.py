@@ -12,15 +12,16 @@ import numpy as np
 import psutil
 import pytest
 from conftest import ROOT, need
-from helpers import cli, hurried, part, parts_saved, people, tables, wait_for
+from helpers import as_dict, cli, hurried, part, parts_saved, people, tables, wait_for
 
 import gpuiris
+from gpuiris import methods
 from gpuiris.errors import ClusterError
+from gpuiris.jobs.tiles import Batch, Outcome, search_tile
 
 distributed = pytest.importorskip("distributed")
 
 from gpuiris.jobs import cluster  # noqa: E402
-from gpuiris.jobs.plan import Plan  # noqa: E402
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 METHODS = ["exhaustive", "cascade", "bloom"]
@@ -151,8 +152,8 @@ def test_workers_that_cannot_do_the_job_are_named(here):
 def test_each_segment_is_searched_once_and_at_home(total, workers):
     names = [f"w{number}" for number in range(workers)]
     for reach in {1, total // 2 + 1, total}:
-        for first in (False, True):
-            tiles = cluster.share_out(range(reach), total, names, first)
+        for last in (False, True):
+            tiles = cluster.share_out(range(reach), total, names, last)
             assert sorted(segment for segments, _ in tiles for segment in segments) == [
                 *range(reach)
             ]
@@ -197,3 +198,23 @@ def test_the_example_jobs(here):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0 and "tls://127.0.0.1" in done.stderr, done.stderr
     assert tables("slurm/run") == tables("expected") and len(list(Path("slurm").iterdir())) == 1
+
+
+@pytest.mark.parametrize("method", methods.METHODS)
+def test_the_parts_of_a_batch_find_what_the_whole_does(method, here):
+    gpuiris.enroll("g", people(900, hard=True, duplicates=0.4, rows=20, columns=256))
+    plan = Plan.make(gpuiris.Gallery("g"), gpuiris.Settings(method, threshold=0.4))
+    for batch in (Batch(500, 900), Batch(7, 407, plan.gallery.sample(400))):
+        whole, parts = (
+            Outcome.merge(
+                [
+                    search_tile(plan.gallery, plan.backend, plan.goal, plan.method, own, range(1))
+                    for own in batches
+                ],
+                batch,
+                plan.goal,
+            )
+            for batches in ([batch], batch.parts(130))
+        )
+        assert len(whole.hits) > 20 and as_dict(parts.hits) == as_dict(whole.hits)
+        assert parts.work == whole.work

@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from importlib import import_module
+from itertools import product
 from typing import Any
 
 import dask
@@ -29,6 +30,7 @@ from gpuiris.version import VERSION
 
 TASKS_PER_WORKER = 4  # that the scheduler holds at once
 HOME_SEGMENTS = 4  # for each worker, from which on every segment has a home
+LAST_PARTS = 4  # of each of the last batches, so that the workers finish together
 PATIENCE_SECONDS = 600  # for a cluster without workers
 LOOPBACK = "127.0.0.1"
 
@@ -69,15 +71,15 @@ def _place(gallery: Gallery) -> tuple[Any, ...]:
 
 
 def share_out(
-    segments: range, total: int, workers: list[str], first: bool
+    segments: range, total: int, workers: list[str], last: bool
 ) -> list[tuple[range, str | None]]:
     """Runs of segments, each with the worker that should take it, if any.
 
     In a large gallery, segment i lives on worker i modulo their number. A small one fits on all
-    of them, and whoever is free takes the next batch; only the `first` few are split up.
+    of them, and whoever is free takes the next batch; only the `last` few are split up.
     """
     homes = total >= HOME_SEGMENTS * len(workers)
-    step = len(workers) if homes or first else 1
+    step = len(workers) if homes or last else 1
     return [
         (segments[offset::step][start : start + TILE_SEGMENTS], workers[offset] if homes else None)
         for start in range(0, -(-len(segments) // step), TILE_SEGMENTS)
@@ -140,15 +142,19 @@ class DaskRunner:
                     yield batch, Outcome.merge(parts, batch, plan.goal)
                     parts.clear()
 
-        for number, batch in enumerate(batches):
+        waiting = deque(batches)
+        while waiting:
+            batch = waiting.popleft()
             workers = self._workers()
             window = TASKS_PER_WORKER * len(workers)
-            total = len(gallery.manifest.segments)
-            tiles = share_out(batch.segments(gallery), total, workers, number < len(workers))
-            for place, (segments, home) in enumerate(tiles, 1):
+            total, last = len(gallery.manifest.segments), len(waiting) < len(workers)
+            runs = share_out(batch.segments(gallery), total, workers, last)
+            cut = LAST_PARTS if last and len(workers) > 1 and not runs[0][1] else 1
+            tiles = list(product(batch.parts(-(-(batch.stop - batch.start) // cut)), runs))
+            for place, (part, (segments, home)) in enumerate(tiles, 1):
                 # A home is a preference, so the tiles of a worker that dies go to the others.
                 where = {"workers": [home], "allow_other_workers": True} if home else {}
-                future = self._client.submit(_work, *common, batch, segments, pure=False, **where)
+                future = self._client.submit(_work, *common, part, segments, pure=False, **where)
                 pending.append((batch, future, place == len(tiles)))
                 yield from collect(window)
         yield from collect(0)

@@ -13,7 +13,7 @@ from gpuiris.gallery import Gallery, Segment
 from gpuiris.jobs.plan import Plan
 from gpuiris.methods.base import Goal, Method, Query, raised_bars
 from gpuiris.scores import NO_BAR, Hits
-from gpuiris.templates import Templates
+from gpuiris.templates import Templates, spans
 
 BATCH_PROBES = 2048
 BATCH_BYTES = 1 << 23
@@ -30,15 +30,28 @@ def batch_size(gallery: Gallery, top: int | None = None) -> int:
 @dataclass(frozen=True)
 class Batch:
     """Probes `start` to `stop`. Without `probes` they are the gallery's own records of those
-    numbers, and each meets only the records enrolled before it."""
+    numbers, and each meets only the records enrolled before it. A part of a batch keeps the whole
+    one's `end`, and so finds just what the whole would for its probes."""
 
     start: int
     stop: int
     probes: Templates | None = None
+    end: int | None = None
+
+    def parts(self, size: int) -> list["Batch"]:
+        return [
+            Batch(
+                self.start + some.start,
+                self.start + some.stop,
+                None if self.probes is None else self.probes[some],
+                self.stop,
+            )
+            for some in spans(self.stop - self.start, size)
+        ]
 
     def reach(self, gallery: Gallery) -> int:
         """How many enrolment numbers the batch is searched against."""
-        return self.stop if self.probes is None else gallery.end
+        return (self.end or self.stop) if self.probes is None else gallery.end
 
     def pairs(self, gallery: Gallery) -> int:
         return (self.stop - self.start) * self.reach(gallery)

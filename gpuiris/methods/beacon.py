@@ -37,9 +37,9 @@ def choose_positions(templates: Templates, keys: int, bits: int) -> Array:
     return np.array(np.divmod(places, templates.geometry.rows)[::-1])
 
 
-def key_values(templates: Templates, positions: Array, shifts: Array, noise_seed: int) -> Array:
+def key_values(templates: Templates, positions: Array, shifts: Array, enrolled: bool) -> Array:
     """(N, shifts, keys) places in the tables. Masked bits are coin flips, so that an encoder's
-    zeros under the eyelids do not collide."""
+    zeros under the eyelids do not collide. Probes all get the same flips, whatever their batch."""
     (bits, keys), geometry = positions.shape[1:], templates.geometry
     values = np.empty((len(templates), len(shifts), keys), np.int32)
     places = (
@@ -47,9 +47,8 @@ def key_values(templates: Templates, positions: Array, shifts: Array, noise_seed
     )
     for some in spans(len(templates), geometry.chunk_rows):
         own = templates[some]
-        noise = np.random.default_rng([noise_seed, some.start]).integers(
-            0, 256, own.codes.shape, np.uint8
-        )
+        seed, shape = (some.start + 1, own.codes.shape) if enrolled else (0, own.codes.shape[1:])
+        noise = np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
         filled = np.unpackbits(
             own.codes & own.masks | noise & ~own.masks, axis=-1, count=geometry.columns
         )
@@ -90,7 +89,7 @@ class Beacon(Shortlist):
     def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
         """`rows[starts[place] : starts[place + 1]]` are the templates with a key at that place."""
         positions = choose_positions(templates, self.keys, self.bits)
-        values = key_values(templates, positions, np.zeros(1, int), noise_seed=0)[:, 0]
+        values = key_values(templates, positions, np.zeros(1, int), enrolled=True)[:, 0]
         counts = np.bincount(values.ravel(), minlength=self.keys << self.bits)
         spelt = (values.T & (1 << self.bits) - 1).astype(np.uint16, order="C")
         rows = np.argsort(spelt, axis=1, kind="stable")
@@ -108,7 +107,7 @@ class Beacon(Shortlist):
 
         positions, starts, rows = map(index.read, ("positions", "starts", "rows"))
         shifts, size = stepped_shifts(scoring, self.step), rows.shape[1]
-        values = key_values(probes, positions, shifts, noise_seed=1)
+        values = key_values(probes, positions, shifts, enrolled=False)
         ones = np.ones(rows.size, np.int16)
         tables = csr_array((ones, rows.ravel(), starts), (len(starts) - 1, size))
         listed = np.full((len(probes), size), self.collisions == 0)

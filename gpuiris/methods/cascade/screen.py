@@ -30,16 +30,27 @@ RARE_LEVELS = 3  # these hold the heaviest hundredth of the masks
 TURNED_OVERLAP = 0.97  # allows for a shift
 
 
-def _stacked(templates: Templates) -> list[Array]:
-    """Codes and masks as (N, bands * columns + 1): a byte for each column of eight rows, then 0."""
-    count, rows, columns = len(templates), templates.geometry.rows, templates.columns
-    stacks = [np.zeros((count, -(-rows // 8) * columns + 1), np.uint8) for _ in range(2)]
-    for stack, bits in zip(stacks, templates.unpack(), strict=True):
-        bands = stack[:, :-1].reshape(count, -1, columns)
-        for digit in range(min(8, rows)):
-            layer = bits[:, digit::8].view(np.uint8)
-            bands[:, : layer.shape[1]] |= layer * np.uint8(1 << digit)
-    return stacks
+def _stacked(packed: Array, columns: int) -> Array:
+    """Codes or masks as (N, bands * columns + 1): a byte for each column of eight rows, then 0."""
+    count, rows, row_bytes = packed.shape
+    bands = -(-rows // 8)
+    squares = np.zeros((count, bands, row_bytes, 8), np.uint8)
+    for digit in range(min(8, rows)):
+        layer = packed[:, digit::8]
+        squares[:, : layer.shape[1], :, digit] = layer
+    # Each word is a matrix of 8 x 8 bits, which three exchanges transpose.
+    words = squares.view("<u8")
+    for step, pattern in ((7, 0x00AA00AA00AA00AA), (14, 0x0000CCCC0000CCCC), (28, 0xF0F0F0F0)):
+        moved = (words ^ words >> step) & pattern
+        words ^= moved ^ moved << step
+    stack = np.zeros((count, bands * columns + 1), np.uint8)
+    turned = words.byteswap().view(np.uint8).reshape(count, bands, -1)
+    stack[:, :-1] = turned[..., :columns].reshape(count, -1)
+    return stack
+
+
+def _stacks(templates: Templates) -> list[Array]:
+    return [_stacked(bits, templates.columns) for bits in (templates.codes, templates.masks)]
 
 
 @dataclass(frozen=True)
@@ -85,7 +96,7 @@ class Layout:
         codes, masks = np.empty((2, len(templates), len(places)), np.uint8)
 
         def sample(some: slice) -> None:
-            code, mask = (stack.take(places, axis=1) for stack in _stacked(templates[some]))
+            code, mask = (stack.take(places, axis=1) for stack in _stacks(templates[some]))
             noise = np.random.default_rng(some.start).integers(0, 256, code.shape, np.uint8)
             codes[some], masks[some] = code & mask | noise & ~mask, mask
 
@@ -126,7 +137,7 @@ class Layout:
         lost = np.zeros((len(probes), each), np.int32)
 
         def lay_some(some: slice) -> None:
-            stacks = _stacked(probes[some])
+            stacks = _stacks(probes[some])
             rows = np.arange(len(stacks[0]))[:, None, None]
             turned = [
                 [stack.take(at, axis=1, mode="clip") for stack in stacks]
