@@ -1,4 +1,4 @@
-"""On a machine with a GPU: its tests, compute-sanitizer and the benchmark, in under eight minutes.
+"""On a machine with a GPU: tuning, tests, compute-sanitizer and a benchmark, in eight minutes.
 
 Needs neither dask nor real data. Each stage has a time limit, and results are saved as they come.
 """
@@ -6,19 +6,31 @@ Needs neither dask nor real data. Each stage has a time limit, and results are s
 import argparse
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import gpuiris
 from bench.harness import RESULTS, Record
-from gpuiris.backends import choose
+from gpuiris.backends import attempt, choose
+from gpuiris.backends.cuda import FULL, CudaBackend, selfcheck
+from gpuiris.backends.cuda.launch import Device
+from gpuiris.backends.cuda.tiles import MEASURED, Tile, remember
+from gpuiris.backends.protocol import LEVELS, Patterns
+from gpuiris.scores import Scoring
+from gpuiris.templates import Array, Geometry, Templates
 
 ROOT = Path(__file__).parents[1]
-TEST_SECONDS, SANITIZER_SECONDS, BENCHMARK_SECONDS = 170, 40, 170
+TUNING_SECONDS, TEST_SECONDS, SANITIZER_SECONDS, BENCHMARK_SECONDS = 80, 150, 40, 110
 SELF_CHECK = "from gpuiris.backends import choose; choose('cuda')"
 
 
@@ -29,6 +41,49 @@ def _passes(line: list[str], seconds: int) -> bool | None:
         return subprocess.run(line, cwd=ROOT, env=environment, timeout=seconds).returncode == 0
     except subprocess.TimeoutExpired:
         return None
+
+
+def _median_seconds(call: Callable[[], Any]) -> float:
+    """After a call that compiles and uploads. Each call ends by waiting for the device."""
+    return statistics.median(timeit.repeat(call, number=1, repeat=6)[1:])
+
+
+def tune(record: Record, device: Device, rows: int = 1 << 16, probes: int = 2048) -> Tile:
+    """Check and time each tile that the card can run, and make the best one its usual tile."""
+    deadline, random = time.monotonic() + TUNING_SECONDS, np.random.default_rng(0)
+    scoring, groups = Scoring(Geometry(20, 512)), 7
+
+    def noise(*shape: int) -> Array:
+        return random.integers(0, 256, shape, np.uint8)
+
+    # No pair of these passes, so the time is the filters' own.
+    own, gallery = (
+        Templates(noise(n, 20, 64), np.full((n, 20, 64), 0xFF, np.uint8), 512)
+        for n in (probes, rows)
+    )
+    scan = (own, gallery, slice(0, rows), scoring, np.full(probes, scoring.bar(0.05)))
+    patterns = Patterns(*noise(3, groups * probes, 512))
+    cuts = np.zeros((2, groups * probes, LEVELS), np.int32)
+    screen = (patterns, noise(rows, 512), noise(rows) % LEVELS, cuts)
+    costs: dict[Tile, float] = {}
+    for tile in device.tiles:
+        if time.monotonic() > deadline:
+            break
+        backend = CudaBackend(Device(device.cupy, tile))
+        if fault := selfcheck.first_fault(backend):
+            record.add(task="tile", tile=tile._asdict(), fault=fault)
+            continue
+        seconds = {
+            "full": _median_seconds(partial(backend.scan, *scan, FULL)),
+            "bound": _median_seconds(partial(backend.scan, *scan, 3)),
+            "screen": _median_seconds(partial(backend.screen, *screen)),
+        }
+        costs[tile] = statistics.geometric_mean(seconds.values())
+        rates = {f"{name}_pairs_per_second": rows * probes / s for name, s in seconds.items()}
+        record.add(task="tile", tile=tile._asdict(), fault=None, cost=costs[tile], **rates)
+    best = min(costs, key=costs.__getitem__)
+    remember(device.name, best)
+    return best
 
 
 def check(record: Record) -> bool:
@@ -79,10 +134,14 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=RESULTS / "gpu.json")
     arguments = parser.parse_args()
     try:
-        print(choose(arguments.backend)[1])
+        backend, note = choose(arguments.backend)
     except gpuiris.GpuirisError as error:
         sys.exit(str(error))
     record = Record(arguments.output)
+    print(note)
+    if isinstance(backend, CudaBackend):
+        print(f"Wrote {tune(record, backend.device)} to {MEASURED}.")
+        attempt.cache_clear()
     passed = arguments.backend != "cuda" or check(record)
     benchmark(record, arguments.backend, arguments.templates, arguments.probes)
     sys.exit(0 if passed else "A check failed or ran out of time.")

@@ -1,7 +1,7 @@
 // Placed before every kernel file. NVRTC has no standard headers, so nothing is included.
 //
 // A template on the device is a row of `words` 32-bit words in each of two arrays, codes and
-// masks: its packed bytes, then zeros up to a multiple of eight words. Offsets are 64-bit, since
+// masks: its packed bytes, then zeros up to a multiple of 16 words. Offsets are 64-bit, since
 // a 32-bit byte offset overflows below a million templates.
 
 typedef unsigned char u8;
@@ -16,6 +16,7 @@ struct alignas(16) Words4 {
 };
 
 __device__ __forceinline__ i64 thread_number() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ __forceinline__ i64 thread_count() { return (i64)gridDim.x * blockDim.x; }
 __device__ __forceinline__ int lane_number() { return threadIdx.x % 32; }
 
 template <class T>
@@ -25,9 +26,13 @@ __device__ __forceinline__ T least(T a, T b) {
 
 // Every lane must call, and every lane gets the sum.
 __device__ __forceinline__ int warp_sum(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(WHOLE_WARP, value);
+#else
 #pragma unroll
   for (int step = 16; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
   return value;
+#endif
 }
 
 // Inline PTX. The tests' emulator brings its own version of each.

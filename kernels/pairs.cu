@@ -1,5 +1,8 @@
 // Work on listed pairs: turning probes, listing marks, exact scores, and the screen's stage two.
-// A list of pairs is int [count][2]. Each result list is appended to through `*count`, in any order.
+//
+// A list of pairs is int [capacity][2], and `counts[0]` is its length. That stays on the device, so
+// the host launches a fixed grid, which strides over the list. Results are appended through
+// `counts[1]`, in any order, and have the same capacity. A list that has overflowed is not worked on.
 
 constexpr int MERIT_BITS = 40;  // as in scores.py
 
@@ -37,16 +40,16 @@ extern "C" __global__ void turn(const u8* codes, const u8* masks, int probes, in
   out_codes[at] = code, out_masks[at] = mask;
 }
 
-// Lists the set bits of marks [owners][mark_words]; one thread takes one word. `*count` ends at
-// the true number even where that is more than `capacity`, and the host then lists again.
-extern "C" __global__ void list_marks(const u32* marks, int owners, int mark_words, int* pairs, int capacity,
-                                      int* count) {
-  const i64 at = thread_number();
-  u32 bits = at < (i64)owners * mark_words ? marks[at] : 0;
+// Lists the set bits of words `first` to `stop` of marks [owners][mark_words]; one thread takes one
+// word. `counts[0]` ends at the true number even where that is more than `capacity`.
+extern "C" __global__ void list_marks(const u32* marks, int mark_words, int first, int stop, int* pairs,
+                                      int capacity, int* counts) {
+  const i64 at = first + thread_number();
+  u32 bits = at < stop ? marks[at] : 0;
   if (!bits) return;
-  const int owner = at / mark_words, first = at % mark_words * 32;
-  for (i64 slot = atomicAdd(count, __popc(bits)); bits && slot < capacity; bits &= bits - 1, slot++)
-    pairs[2 * slot] = owner, pairs[2 * slot + 1] = first + __ffs(bits) - 1;
+  const int owner = (int)at / mark_words, row = (int)at % mark_words * 32;
+  for (i64 slot = atomicAdd(counts, __popc(bits)); bits && slot < capacity; bits &= bits - 1, slot++)
+    pairs[2 * slot] = owner, pairs[2 * slot + 1] = row + __ffs(bits) - 1;
 }
 
 // floor(lead * 2^MERIT_BITS / valid)
@@ -56,53 +59,57 @@ __device__ __forceinline__ i64 merit(i64 lead, i64 valid) {
 }
 
 // One warp scores one pair at each shift, in order, and lists it if it reaches its probe's bar:
-// hits [count][5] = probe, row, differing, valid, shift. `hits` has room for every pair.
+// hits [][5] = probe, row, differing, valid, shift.
 extern "C" __global__ void score_pairs(const u32* turned_codes, const u32* turned_masks, const u32* codes,
                                        const u32* masks, int words, const int* shifts, int shift_count,
-                                       int normalised, const i64* bars, const int* pairs, int pair_count,
-                                       int* hits, int* count) {
-  const i64 pair = thread_number() / 32;
-  if (pair >= pair_count) return;
-  const int probe = pairs[2 * pair], row = pairs[2 * pair + 1];
-  codes += (i64)row * words, masks += (i64)row * words;
-  i64 best_lead = 0;
-  int best_differing = 0, best_valid = 0, best_place = 0;
-  for (int place = 0; place < shift_count; place++) {
-    const i64 own = ((i64)probe * shift_count + place) * words;
-    int differing = 0, valid = 0;
-    for (int word = lane_number(); word < words; word += 32) {
-      const u32 shared = turned_masks[own + word] & masks[word];
-      valid += __popc(shared);
-      differing += __popc(shared & (turned_codes[own + word] ^ codes[word]));
+                                       int normalised, const i64* bars, const int* pairs, int capacity, int* counts,
+                                       int* hits) {
+  const int listed = counts[0] <= capacity ? counts[0] : 0;
+  for (i64 pair = thread_number() / 32; pair < listed; pair += thread_count() / 32) {
+    const int probe = pairs[2 * pair], row = pairs[2 * pair + 1];
+    const u32 *code = codes + (i64)row * words, *mask = masks + (i64)row * words;
+    i64 best_lead = 0;
+    int best_differing = 0, best_valid = 0, best_place = 0;
+    for (int place = 0; place < shift_count; place++) {
+      const i64 own = ((i64)probe * shift_count + place) * words;
+      int differing = 0, valid = 0;
+      for (int word = lane_number(); word < words; word += 32) {
+        const u32 shared = turned_masks[own + word] & mask[word];
+        valid += __popc(shared);
+        differing += __popc(shared & (turned_codes[own + word] ^ code[word]));
+      }
+      differing = warp_sum(differing), valid = warp_sum(valid);
+      const i64 m = valid - 2 * differing, lead = normalised ? m * (m < 0 ? -m : m) : m;
+      if (valid && (!best_valid || lead * best_valid > best_lead * valid))
+        best_lead = lead, best_differing = differing, best_valid = valid, best_place = place;
     }
-    differing = warp_sum(differing), valid = warp_sum(valid);
-    const i64 m = valid - 2 * differing, lead = normalised ? m * (m < 0 ? -m : m) : m;
-    if (valid && (!best_valid || lead * best_valid > best_lead * valid))
-      best_lead = lead, best_differing = differing, best_valid = valid, best_place = place;
+    if (lane_number() || !best_valid || merit(best_lead, best_valid) < bars[probe]) continue;
+    int* hit = hits + 5 * (i64)atomicAdd(counts + 1, 1);
+    hit[0] = probe, hit[1] = row, hit[2] = best_differing, hit[3] = best_valid, hit[4] = shifts[best_place];
   }
-  if (lane_number() || !best_valid || merit(best_lead, best_valid) < bars[probe]) return;
-  int* hit = hits + 5 * (i64)atomicAdd(count, 1);
-  hit[0] = probe, hit[1] = row, hit[2] = best_differing, hit[3] = best_valid, hit[4] = shifts[best_place];
 }
 
 // Four lanes take one pair of a pattern and a grid row, 64 bytes a step, and list it if it passes:
-// kept [count][3] = pattern, row, differing. `kept` has room for every pair.
+// kept [][3] = pattern, row, differing.
 extern "C" __global__ void second_stage(const Words4* own_codes, const Words4* compared, const Words4* codes,
                                         int words, const int* cuts, const u8* levels, const int* pairs,
-                                        int pair_count, int* kept, int* count) {
+                                        int capacity, int* counts, int* kept) {
+  const i64 listed = counts[0] <= capacity ? counts[0] : 0, size = words / 4;
   // Lanes past the end repeat the last pair, as the whole warp must take part in the shuffles.
-  const i64 pair = least(thread_number() / 4, (i64)pair_count - 1), size = words / 4;
-  const int pattern = pairs[2 * pair], row = pairs[2 * pair + 1];
-  int differing = 0;
-  for (int at = threadIdx.x % 4; at < size; at += 4) {
-    const Words4 own = own_codes[pattern * size + at], bits = compared[pattern * size + at];
-    const Words4 theirs = codes[row * size + at];
+  for (i64 thread = thread_number(); thread / 32 * 8 < listed; thread += thread_count()) {
+    const i64 pair = least(thread / 4, listed - 1);
+    const int pattern = pairs[2 * pair], row = pairs[2 * pair + 1];
+    int differing = 0;
+    for (int at = threadIdx.x % 4; at < size; at += 4) {
+      const Words4 own = own_codes[pattern * size + at], bits = compared[pattern * size + at];
+      const Words4 theirs = codes[row * size + at];
 #pragma unroll
-    for (int i = 0; i < 4; i++) differing += __popc(bits.word[i] & (own.word[i] ^ theirs.word[i]));
+      for (int i = 0; i < 4; i++) differing += __popc(bits.word[i] & (own.word[i] ^ theirs.word[i]));
+    }
+    differing += __shfl_xor_sync(WHOLE_WARP, differing, 1);
+    differing += __shfl_xor_sync(WHOLE_WARP, differing, 2);
+    if (thread != 4 * pair || differing > cuts[(i64)pattern * LEVELS + levels[row]]) continue;
+    int* out = kept + 3 * (i64)atomicAdd(counts + 1, 1);
+    out[0] = pattern, out[1] = row, out[2] = differing;
   }
-  differing += __shfl_xor_sync(WHOLE_WARP, differing, 1);
-  differing += __shfl_xor_sync(WHOLE_WARP, differing, 2);
-  if (thread_number() != 4 * pair || differing > cuts[(i64)pattern * LEVELS + levels[row]]) return;
-  int* out = kept + 3 * (i64)atomicAdd(count, 1);
-  out[0] = pattern, out[1] = row, out[2] = differing;
 }

@@ -27,17 +27,17 @@ def need(present, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
-def emulated(architecture, **options):
+def emulated(architecture, tile=None, **options):
     from emulator import EmulatedCupy
 
     from gpuiris.backends.cuda import CudaBackend
     from gpuiris.backends.cuda.launch import Device
 
     need(shutil.which("g++"), "g++ to build the CUDA emulator")
-    return CudaBackend(Device(EmulatedCupy(architecture, **options)))
+    return CudaBackend(Device(EmulatedCupy(architecture, **options), tile))
 
 
-def real_gpu(tensor=None):
+def real_gpu(tile=None):
     from gpuiris.backends import attempt
     from gpuiris.backends.cuda import CudaBackend
     from gpuiris.backends.cuda.launch import Device
@@ -45,17 +45,18 @@ def real_gpu(tensor=None):
     backend = attempt("cuda")
     if isinstance(backend, str):
         (pytest.fail if os.environ.get("GPUIRIS_NEED_GPU") else pytest.skip)(f"no GPU: {backend}")
-    return backend if tensor is None else CudaBackend(Device(backend.device.cupy, tensor))
+    return backend if tile is None else CudaBackend(Device(backend.device.cupy, tile))
 
 
 def _make(name):
     from gpuiris.backends import choose
+    from gpuiris.backends.cuda.tiles import Tile
 
     return {
         "emulated-tensor": lambda: emulated(90, backwards=True),
         "emulated-popc": lambda: emulated(75),
         "gpu": real_gpu,
-        "gpu-popc": lambda: real_gpu(tensor=False),
+        "gpu-popc": lambda: real_gpu(Tile(tensor=False)),
     }.get(name, lambda: choose(name)[0])()
 
 

@@ -17,6 +17,7 @@ from helpers import as_dict, cli, hurried, part, parts_saved, people, tables, wa
 import gpuiris
 from gpuiris import methods
 from gpuiris.errors import ClusterError
+from gpuiris.jobs.plan import Plan
 from gpuiris.jobs.tiles import Batch, Outcome, search_tile
 
 distributed = pytest.importorskip("distributed")

@@ -1,5 +1,6 @@
 """The CUDA sources through NVIDIA's compiler, and the backend's own logic."""
 
+import json
 import re
 import sys
 from collections import Counter
@@ -7,53 +8,79 @@ from collections import Counter
 import numpy as np
 import pytest
 from conftest import emulated, need, real_gpu
-from emulator import kernel_names, nvidia
+from emulator import SHARED_BYTES, DeviceArray, kernel_names, nvidia
 from helpers import as_dict, people
 
 import gpuiris
+from bench import gpu
+from bench.harness import Record
 from gpuiris import backends
-from gpuiris.backends.cuda import FULL, launch, selfcheck
+from gpuiris.backends.cuda import FULL, launch, selfcheck, tiles
 from gpuiris.backends.reference import NumpyBackend
 from gpuiris.errors import BackendError, FaultyKernelError
 from gpuiris.scores import NO_BAR, Scoring
 from gpuiris.templates import Templates
 
 FILES = sorted(path.stem for path in launch.kernel_folder().glob("*.cu"))
-# For each step of 256 bits, a warp has 16 tiles of two or three products and their loads, or a
-# thread has 64 pairs of one or two counts for each word.
-PRODUCTS = {
-    "filter_full": (48, 12, 128),
-    "filter_bound": (32, 12, 64),
-    "filter_screen": (32, 10, 64),
-}
+KERNELS = {name for file in FILES for name in kernel_names(launch.kernel_source(file))}
+BUILDS = [
+    (architecture, tile)
+    for architecture in (75, 80, 90, 120)
+    for tile in tiles.candidates(architecture, SHARED_BYTES[architecture])[
+        : None if architecture == 90 else 1
+    ]
+]
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
-@pytest.mark.parametrize("file", FILES)
-def test_machine_code(file, architecture):
+def instructions(file, architecture, *options):
+    """Each kernel's instructions, with their modifiers."""
     need(nvidia.available(), "the nvidia-cuda-nvrtc and nvidia-cuda-nvdisasm packages")
-    source, tensor = launch.kernel_source(file), launch.has_bit_tensor_cores(architecture)
-    text = nvidia.disassemble(source, launch.compile_options(tensor), architecture)
+    source = launch.kernel_source(file)
+    text = nvidia.disassemble(source, (launch.STANDARD, *options), architecture)
     sections = {part.split(",")[0]: part for part in re.split(r"\.section\s+\.text\.", text)[1:]}
     assert set(sections) == set(kernel_names(source))
     for name, code in sections.items():
         full = re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][A-Z0-9_.]+)", code)
         used = Counter(instruction.split(".")[0] for instruction in full)
         assert used["LDL"] == used["STL"] == 0, f"{name} spills"
-        if name in PRODUCTS:
-            products, loads, counts = PRODUCTS[name]
-            assert full.count("BMMA.168256.AND.POPC") == used["BMMA"] == products * tensor
-            assert used["POPC"] == counts * (not tensor)
-            assert (used["LDSM"], bool(used["LDGSTS"])) == (loads * tensor, architecture >= 80)
-        elif name != "turn":
-            assert used["POPC"] or name == "bloom_transform"
+        yield name, full, used
+
+
+@pytest.mark.parametrize(("architecture", "tile"), BUILDS, ids=str)
+def test_the_filters_machine_code(architecture, tile):
+    for name, full, used in instructions("filter", architecture, *tile.options):
+        # For each 256 bits, a warp has 4 x n tiles of two or three products and their loads, or a
+        # thread has 16n pairs of one or two counts for each word.
+        valid, masked = name == "filter_full", name != "filter_screen"
+        n, unrolled = 4 if valid else tile.rows // 32, tile.tensor * tile.step // 8
+        assert full.count("BMMA.168256.AND.POPC") == used["BMMA"] == 4 * n * (2 + valid) * unrolled
+        assert used["LDSM"] == (8 + (n if masked else n // 2)) * unrolled
+        assert used["POPC"] == 16 * n * (1 + valid) * (not tile.tensor)
+        assert bool(used["LDGSTS"]) == (architecture >= 80)
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
+@pytest.mark.parametrize("file", sorted(set(FILES) - {"filter"}))
+def test_the_other_machine_code(file, architecture):
+    for name, _, used in instructions(file, architecture):
+        assert used["POPC"] or name in ("turn", "bloom_transform")
 
 
 def test_the_self_check_runs_every_kernel():
-    backend = emulated(80)
+    backend = emulated(86)
     assert selfcheck.first_fault(backend) is None
-    every = {name for file in FILES for name in kernel_names(launch.kernel_source(file))}
-    assert set(backend.device.cupy.launched) == every
+    assert set(backend.device.cupy.launched) == KERNELS
+
+
+def test_the_benchmark_checks_and_times_every_tile_and_its_choice_is_used(here, monkeypatch):
+    monkeypatch.setattr(tiles, "MEASURED", here / "tiles.json")
+    monkeypatch.setattr(gpu, "TUNING_SECONDS", np.inf)
+    tiles.MEASURED.write_text("{}")
+    device = emulated(90).device
+    gpu.tune(Record(here / "gpu.json"), device, rows=40, probes=2)
+    rows = json.loads((here / "gpu.json").read_text())["rows"]
+    assert len(rows) == len(device.tiles) == 10 and not any(row["fault"] for row in rows)
+    assert emulated(90).device.tile._asdict() == min(rows, key=lambda row: row["cost"])["tile"]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +89,7 @@ def test_the_self_check_runs_every_kernel():
         ("    __syncthreads();\n", ""),
         ("wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"),
         ("lane / 16 * 4", "lane / 8 % 2 * 4"),
-        ("d <= cuts", "d < cuts"),
+        ("d <= own", "d < own"),
         ("right > similarity", "right < similarity"),
     ],
 )
@@ -90,7 +117,7 @@ def _templates(count, **options):
 
 
 def test_lists_that_overflow_are_redone_and_large_jobs_are_split(cuda):
-    cuda.first_capacity, cuda.list_pairs, cuda.pass_pairs = 5, 700, 1500
+    cuda.list_pairs, cuda.pass_pairs = 70, 1500
     gallery = _templates(90, rows=2)
     scoring, bars = Scoring(gallery.geometry, 1), np.full(40, NO_BAR)
     arguments = (gallery[:40], gallery, slice(0, 90), scoring, bars)
@@ -125,6 +152,29 @@ def test_segments_that_fit_stay_resident_and_the_rest_stream():
     assert uploads == [8, 5]
     del segments, segment, probes, arguments
     assert backend.device.room == room
+
+
+def test_copies_make_way_when_another_process_takes_the_memory():
+    backend, segments = emulated(75), [_templates(500, seed=seed) for seed in range(6)]
+    probes, scoring = segments[0][:1], Scoring(segments[0].geometry, 0)
+    backend.device.cupy.free_bytes = 3 * 2 * segments[0].codes.nbytes
+    for segment in 2 * segments:
+        arguments = (probes, segment, slice(0, 500), scoring, np.array([scoring.bar(0.47)]))
+        assert as_dict(backend.scan(*arguments)) == as_dict(NumpyBackend().scan(*arguments))
+    backend.device.cupy.free_bytes = -1 << 30
+    with pytest.raises(MemoryError):
+        backend.scan(*arguments)
+
+
+def test_a_further_segment_costs_one_wait_and_no_turning():
+    backend, probes = emulated(75), _templates(20, seed=9)
+    scoring, backend.sampled_from = Scoring(probes.geometry, 2), 0
+    for seed in range(2):
+        backend.device.cupy.launched, before = [], DeviceArray.waits
+        bars = np.full(20, scoring.bar(0.2))
+        assert not backend.scan(probes, _templates(300, seed=seed), slice(0, 300), scoring, bars)
+    assert backend.device.cupy.launched == ["filter_bound", "list_marks", "score_pairs"]
+    assert DeviceArray.waits - before == 1
 
 
 @pytest.mark.parametrize("method", ["exhaustive", "cascade", "bloom"])

@@ -9,6 +9,7 @@ import mmap
 import re
 import subprocess
 import tempfile
+import weakref
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,10 +17,13 @@ from types import SimpleNamespace
 import numpy as np
 
 FAULTS = ["", "deadlock", "misaligned access", "access outside shared memory"]
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 _LIBC = ctypes.CDLL(None)
 
 
 class DeviceArray:
+    waits = 0  # copies to the host
+
     def __init__(self, data):
         self.data = data
         self.shape, self.size, self.nbytes = data.shape, data.size, data.nbytes
@@ -32,6 +36,7 @@ class DeviceArray:
         return DeviceArray(self.data[rows])
 
     def get(self):
+        DeviceArray.waits += 1
         return self.data.copy()
 
 
@@ -84,7 +89,7 @@ class Kernel:
     def __call__(self, grid, block, arguments, shared_mem):
         (blocks,), (threads,) = grid, block
         assert 0 < blocks < 1 << 31 and 0 < threads <= 1024 and threads % 32 == 0
-        assert shared_mem <= self.max_dynamic_shared_size_bytes <= 64 << 10
+        assert shared_mem <= self.max_dynamic_shared_size_bytes <= self._cupy.shared_bytes
         held = [_argument(*pair) for pair in zip(arguments, self._kinds, strict=True)]
         addresses = (ctypes.c_void_p * len(held))(*map(ctypes.addressof, held))
         self._cupy.launched.append(self._name)
@@ -102,11 +107,22 @@ class EmulatedCupy:
         device = SimpleNamespace(
             id=0, compute_capability=str(architecture), mem_info=(free_bytes,) * 2
         )
-        runtime = SimpleNamespace(getDeviceProperties=lambda _: {"name": b"emulator"})
+        self.shared_bytes, self.free_bytes = SHARED_BYTES[architecture], free_bytes
+        properties = {"name": b"emulator", "sharedMemPerBlockOptin": self.shared_bytes}
+        properties |= {"multiProcessorCount": 3, "maxThreadsPerMultiProcessor": 1024}
+        runtime = SimpleNamespace(getDeviceProperties=lambda _: properties)
         self.cuda = SimpleNamespace(Device=lambda: device, runtime=runtime)
 
     def empty(self, shape, dtype):
-        return DeviceArray(_allocate(shape, dtype))
+        data = _allocate(shape, dtype)
+        if data.nbytes > self.free_bytes:
+            raise MemoryError
+        self._change_free(-data.nbytes)
+        weakref.finalize(data.base, self._change_free, data.nbytes)
+        return DeviceArray(data)
+
+    def _change_free(self, amount):
+        self.free_bytes += amount
 
     def zeros(self, shape, dtype):
         return self._filled(shape, dtype, 0)

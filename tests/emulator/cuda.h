@@ -22,7 +22,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 
-static struct { unsigned x; } threadIdx, blockIdx, blockDim;
+static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -130,7 +130,7 @@ int launch(void (*function)(A...), unsigned blocks, unsigned size, unsigned shar
   while (created < size) create(created++);
   kernel = [=] { call(function, arguments, std::index_sequence_for<A...>{}); };
   shared.resize(shared_bytes / 16 + !shared_bytes);
-  blockDim.x = size, fault = NONE;
+  gridDim.x = blocks, blockDim.x = size, fault = NONE;
   for (unsigned i = 0; i < blocks && !fault; i++) {
     blockIdx.x = backwards ? blocks - 1 - i : i;
     run_block(backwards);

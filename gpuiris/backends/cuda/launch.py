@@ -2,19 +2,20 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from gpuiris.backends.cuda.tiles import Tile, candidates, usual
 from gpuiris.templates import Array
 
 OnDevice: TypeAlias = Any
 
 THREADS = 256
-FILTER_TILE = 128
-FILTER_SHARED_BYTES = 61440
-ROW_ALIGNMENT = 32
+STANDARD = "--std=c++17"
+ROW_ALIGNMENT = 64
 WORKING_BYTES = 3 << 30  # left free for patterns, lists and the segment that is passing through
 PASSING_ARRAYS = 6
 
@@ -31,15 +32,6 @@ def kernel_source(name: str) -> str:
     return "\n".join(file.read_text(encoding="utf-8") for file in files)
 
 
-def has_bit_tensor_cores(architecture: int) -> bool:
-    """Earlier cards lack the 1-bit AND product, and later ones emulate it slowly."""
-    return 80 <= architecture <= 90
-
-
-def compile_options(tensor: bool) -> tuple[str, ...]:
-    return "--std=c++17", f"-DTENSOR={int(tensor)}"
-
-
 def padded_rows(packed: Array) -> Array:
     """Templates' codes or masks in the kernels' layout."""
     flat = packed.reshape(len(packed), packed.shape[1] * packed.shape[2])
@@ -50,42 +42,66 @@ def padded_rows(packed: Array) -> Array:
 class Device:
     """The current CUDA device, through the module `cupy`."""
 
-    def __init__(self, cupy: Any, tensor: bool | None = None) -> None:
+    def __init__(self, cupy: Any, tile: Tile | None = None) -> None:
         self.cupy = cupy
         device = cupy.cuda.Device()
-        self.name = cupy.cuda.runtime.getDeviceProperties(device.id)["name"].decode()
+        properties = cupy.cuda.runtime.getDeviceProperties(device.id)
+        self.name = properties["name"].decode()
         self.architecture = int(device.compute_capability)
-        self.tensor = has_bit_tensor_cores(self.architecture) if tensor is None else tensor
+        self.tiles = candidates(self.architecture, properties["sharedMemPerBlockOptin"])
+        self.tile = tile or usual(self.name, self.tiles)
+        self.threads = properties["multiProcessorCount"] * properties["maxThreadsPerMultiProcessor"]
         self.room = int(0.9 * device.mem_info[0]) - WORKING_BYTES
         self._modules: dict[str, Any] = {}
         self._kernels: dict[str, Any] = {}
         self._copies: dict[int, OnDevice] = {}
         self._passing: deque[tuple[Array, OnDevice]] = deque(maxlen=PASSING_ARRAYS)
 
-    def launch(self, name: str, threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
+    def launch(self, name: str, threads: int, *arguments: Any) -> None:
         """Run `file.kernel` on at least `threads` threads. Every scalar argument is a C int."""
+        file, function = name.split(".")
+        tiled = file == "filter"
+        shared_bytes = self.tile.shared_bytes if tiled else 0
+        if file not in self._modules:
+            options = (STANDARD, *self.tile.options) if tiled else (STANDARD,)
+            self._modules[file] = self.cupy.RawModule(code=kernel_source(file), options=options)
         if name not in self._kernels:
-            file, function = name.split(".")
-            if file not in self._modules:
-                options = compile_options(self.tensor)
-                self._modules[file] = self.cupy.RawModule(code=kernel_source(file), options=options)
             self._kernels[name] = self._modules[file].get_function(function)
-            if shared_bytes:
+            if tiled:
                 self._kernels[name].max_dynamic_shared_size_bytes = shared_bytes
         if threads:
             typed = tuple(np.int32(a) if isinstance(a, int | np.integer) else a for a in arguments)
-            self._kernels[name](
-                (-(-threads // THREADS),), (THREADS,), typed, shared_mem=shared_bytes
-            )
+            grid = (-(-threads // THREADS),)
+            self._kernels[name](grid, (THREADS,), typed, shared_mem=shared_bytes)
+
+    def _allocated(self, make: Callable[[], OnDevice]) -> OnDevice:
+        """Another process may have taken memory since `room` was set. Copies then make way."""
+        while True:
+            try:
+                return make()
+            except MemoryError:
+                if not self._copies and not self._passing:
+                    raise
+            self.room = min(self.room, 0)
+            self._passing.clear()
+            for key in list(self._copies)[len(self._copies) // 2 :]:
+                del self._copies[key]
+
+    def empty(self, shape: Any, dtype: Any) -> OnDevice:
+        return self._allocated(lambda: self.cupy.empty(shape, dtype))
+
+    def zeros(self, shape: Any, dtype: Any) -> OnDevice:
+        return self._allocated(lambda: self.cupy.zeros(shape, dtype))
 
     def upload(self, array: Any, dtype: Any = None) -> OnDevice:
-        return self.cupy.asarray(np.ascontiguousarray(array, dtype))
+        """The host does not wait for this copy."""
+        return self._allocated(lambda: self.cupy.asarray(np.ascontiguousarray(array, dtype)))
 
     def holds(self, array: Array) -> bool:
         return id(array) in self._copies
 
-    def resident(self, array: Array, pad: bool = False) -> OnDevice:
-        """A device copy that lasts as long as `array`, while there is room.
+    def resident(self, array: Array, pad: bool = False, always: bool = False) -> OnDevice:
+        """A device copy that lasts as long as `array`, while there is room or `always`.
 
         A search passes over the segments in a cycle, where evicting the oldest would evict every
         one before its next use. So the first that fit stay, and the rest stream through.
@@ -96,7 +112,7 @@ class Device:
             if passing is array:
                 return copy
         copy = self.upload(padded_rows(array) if pad else array)
-        if copy.nbytes <= self.room:
+        if always or copy.nbytes <= self.room:
             self.room -= copy.nbytes
             self._copies[id(array)] = copy
             weakref.finalize(array, self._release, id(array)).atexit = False
@@ -105,4 +121,5 @@ class Device:
         return copy
 
     def _release(self, key: int) -> None:
-        self.room += self._copies.pop(key).nbytes
+        if key in self._copies:
+            self.room += self._copies.pop(key).nbytes

@@ -22,10 +22,10 @@ def _checks(cuda: CudaBackend) -> Iterator[tuple[str, Any, Any]]:
         return random.integers(0, 256, shape, np.uint8)
 
     # More than one tile each way, and more steps than the pipeline has stages.
-    geometry = Geometry(9, 109)
-    codes = (random.random((150, 9, 109)) < 0.2).cumsum(axis=-1) % 2 == 1
+    geometry = Geometry(8, 205)
+    codes = (random.random((260, 8, 205)) < 0.2).cumsum(axis=-1) % 2 == 1
     gallery = Templates.pack(codes, random.random(codes.shape) < 0.95)
-    probes, scoring, rows = gallery[::7].rolled(2), Scoring(geometry, 3), slice(3, 150)
+    probes, scoring, rows = gallery[::12].rolled(2), Scoring(geometry, 3), slice(3, 260)
     bars = np.full(len(probes), scoring.bar(0.44))
     expected = reference.scan(probes, gallery, rows, scoring, bars).by_pair().columns()
     for name, group in (("filter_full", FULL), ("filter_bound", 2)):
@@ -41,13 +41,13 @@ def _checks(cuda: CudaBackend) -> Iterator[tuple[str, Any, Any]]:
         *both(lambda b: b.score_pairs(probes, gallery, pairs, raw, bars).by_pair().columns()),
     )
 
-    grid, levels = noise(150, 128), noise(149) % LEVELS
+    grid, levels = noise(260, 128), noise(259) % LEVELS
     patterns = Patterns(noise(70, 128), noise(70, 128), noise(70, 128))
     cuts = random.integers(235, 265, (2, 70, LEVELS), np.int32)
     passed = both(lambda b: np.unique(b.screen(patterns, grid, levels, cuts), axis=1))
     yield "filter_screen or second_stage", *passed
 
-    shape, shifts = FilterShape(geometry, 6, 6, (0, 3)), np.array([0, -2])
+    shape, shifts = FilterShape(geometry, 6, 11, (0, 2)), np.array([0, -2])
     nodes, expected_nodes = both(lambda b: b.bloom_filters(gallery[:60], shape, shifts))
     yield "bloom_transform", nodes, expected_nodes
     own, roots, trees = (

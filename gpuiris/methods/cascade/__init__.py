@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from statistics import NormalDist
 from typing import Any, ClassVar, Self
 
@@ -26,11 +26,15 @@ TUNING_STEPS = 200  # in a threshold of one
 
 @dataclass(frozen=True)
 class _Prepared:
-    """`needs` (2, Q, levels) is what each stage asks. A probe is screened from `lowest` up."""
+    """`needs` (2, Q, levels) is what each stage asks. A probe is screened from `lowest` up.
+
+    `cuts` keeps the cut-offs that the first segment needed, for all the others of its size.
+    """
 
     laid: Laid
     needs: Array
     lowest: Array
+    cuts: dict[float, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,9 @@ class Cascade(Method):
         if prepared is None or share > 0.25:
             return query.scan(segment.templates(slice(rows)), rows)
         index = self.index(segment, query.backend)
-        levels = np.searchsorted(self.floors[1:], index.read("valid_bits")[:rows], "right")
-        levels = levels.astype(np.uint8)
+        levels, valid_bits = np.zeros(rows, np.uint8), index.read("valid_bits")[:rows]
+        for floor in self.floors[1:]:
+            levels += valid_bits >= floor
         found = [
             query.score(segment, *self._screen(query, prepared, index.read("codes"), levels, share))
         ]
@@ -113,26 +118,31 @@ class Cascade(Method):
                 found.append(query.scan_rows(segment, left, which))
         return Hits.join(found)
 
+    def _cuts(self, prepared: _Prepared, share: float) -> Array:
+        """The most bits that may differ, loose enough to pass at least a `share` of strangers."""
+        needs, compared = prepared.needs, prepared.laid.compared[..., None]
+        if share:
+            loose = -NormalDist().inv_cdf(share / self.groups) * np.array(self.spreads)
+            needs = np.minimum(needs.T, loose).T
+        most = (compared - needs * np.sqrt(np.maximum(compared, 1))) / 2
+        cuts: Array = np.floor(most.clip(-1, compared)).astype(np.int32, order="C")
+        cuts[0, np.arange(LEVELS) < np.repeat(prepared.lowest, self.groups)[:, None]] = -1
+        return cuts
+
     def _screen(
         self, query: Query, prepared: _Prepared, grid: Array, levels: Array, share: float
     ) -> tuple[Array, Array]:
         """The probes and rows that pass both stages."""
-        laid, needs, top = prepared.laid, prepared.needs, query.goal.top
-        if top:
-            loose = -NormalDist().inv_cdf(share / self.groups) * np.array(self.spreads)
-            needs = np.minimum(needs.T, loose).T
-        compared = laid.compared[..., None]
-        cuts = (compared - needs * np.sqrt(np.maximum(compared, 1))) / 2
-        cuts = np.floor(cuts.clip(-1, compared)).astype(np.int32)
-        cuts[0, np.arange(LEVELS) < np.repeat(prepared.lowest, self.groups)[:, None]] = -1
+        if share not in prepared.cuts:
+            prepared.cuts[share] = self._cuts(prepared, share)
+        laid, cuts, top = prepared.laid, prepared.cuts[share], query.goal.top
         patterns, rows, differing = query.backend.screen(laid.patterns, grid, levels, cuts)
         query.spend("screened_pairs", len(levels), laid.compared[0].reshape(-1, self.groups).sum(1))
         probes = patterns.astype(np.int64) // self.groups
         if not top:
             return probes, rows
-        seen = (laid.compared[1, patterns] - 2 * differing) / np.sqrt(
-            np.maximum(laid.compared[1], 1)
-        )[patterns]
+        compared = laid.compared[1, patterns]
+        seen = (compared - 2 * differing) / np.sqrt(np.maximum(compared, 1))
         # One integer sorts by probe, falling likeness, and row.
         order = np.argsort((probes << 40) - (np.rint(1024 * seen).astype(np.int64) << 16) + rows)
         kept = seen >= prepared.needs[1, patterns, levels[rows]]
