@@ -32,6 +32,7 @@ SETS: dict[str, dict[str, Any]] = {
     "very poor": {"hard": True, "noise": 1.7},
 }
 BUILT, PROBES = 100_000, 128
+PARTS = ["separation", "turnaround"]
 SIZES = (200, 2000, 10_000, BUILT)
 
 
@@ -112,7 +113,7 @@ def turnaround(record: Record, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["separation", "turnaround"])
+    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
     parser.add_argument("--real", type=Path, nargs="*", default=[], help="labelled .npz files")
     parser.add_argument("--output", type=Path, default=RESULTS, help="the folder for results")
     arguments = parser.parse_args()

@@ -19,13 +19,13 @@ from typing import Any
 import numpy as np
 
 import gpuiris
-from bench.harness import RESULTS, Record, command
+from bench.harness import RESULTS, Record, command, flags
 from gpuiris.methods import METHODS, USUAL_METHODS
 
 SEED = 2718
 SMALL = 1000
 MOST_PROBES = 4096
-BATCH_SECONDS = 6
+BATCH_SECONDS = 4
 # The options of `synth`, and the share of --large that the set's large gallery has.
 SETS: dict[str, tuple[dict[str, Any], float]] = {
     "clean 20x512": ({}, 1),
@@ -62,11 +62,7 @@ class Timer:
 
     def both(self, verb: str, *arguments: Any, undo: Any = None, **options: Any) -> None:
         """Time a command and then its verb. `undo` takes back what the first one did."""
-        flags = [
-            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-            for name, value in options.items()
-        ]
-        timing = command(verb, *arguments, *flags)
+        timing = command(verb, *arguments, *flags(**options))
         if undo:
             undo()
         seconds = _seconds(lambda: getattr(gpuiris, verb)(*arguments, **options))
@@ -99,8 +95,8 @@ def _searches(timer: Timer, probes: dict[str, Any], method: str, backend: str) -
 
     # The first search calibrates, tunes and indexes.
     timer.record.add(**timer.facts, verb="first identify", **settings, api_seconds=seconds(1))
-    one, few = seconds(1), seconds(16)
-    most = int(np.clip(15 * BATCH_SECONDS / max(few - one, 1e-3), 16, MOST_PROBES))
+    one, few = seconds(1), seconds(64)
+    most = int(np.clip(63 * BATCH_SECONDS / max(few - one, 1e-3), 64, MOST_PROBES))
     for count in (1, most):
         timer.about(probes=count).both(
             "identify", "g", saved(count), output="h.csv", overwrite=True, **settings
@@ -114,7 +110,9 @@ def search_set(record: Record, name: str, size: int, methods: list[str]) -> None
     timer.both("enroll", "g", "t.npz", undo=_erase("g"))
     for backend, (works, _) in gpuiris.doctor().items():
         if works and (backend != "numpy" or size == SMALL):
-            _erase("g/index")()
+            # The reference builds the same side files far more slowly, and does so on one set.
+            if backend != "numpy" or SETS[name][1] == 1:
+                _erase("g/index")()
             for method in methods:
                 _searches(timer, probes, method, backend)
     for method in USUAL_METHODS if size <= 50 * SMALL else ():

@@ -1,10 +1,13 @@
 """Timing, memory and the record of results."""
 
+import argparse
 import json
 import platform
+import runpy
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -34,6 +37,14 @@ def _private_bytes(process: Any) -> int:
     return sum(memory.rss - memory.shared for memory in memories)
 
 
+def flags(options: dict[str, float] | None = None, **keywords: Any) -> list[str]:
+    """A verb's keywords as its command's options."""
+    return [f"--set={name}={value}" for name, value in (options or {}).items()] + [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in keywords.items()
+    ]
+
+
 def command(*arguments: Any, environment: dict[str, str] | None = None) -> Timing:
     """Run `gpuiris` as a user would, start-up included."""
     import psutil
@@ -43,13 +54,32 @@ def command(*arguments: Any, environment: dict[str, str] | None = None) -> Timin
     process = psutil.Popen(line, stdout=subprocess.DEVNULL, env=environment)
     while True:
         try:
-            status = process.wait(0.1)
+            status = process.wait(0.02)
             break
         except psutil.TimeoutExpired:
             peak = max(peak, _private_bytes(process))
     if status:
         raise subprocess.CalledProcessError(status, line)
     return Timing(round(time.perf_counter() - started, 2), round(peak / 1e9, 2))
+
+
+def real_data(
+    description: str | None, results: str
+) -> tuple["Record", list[Path], Callable[..., Any]]:
+    """From the command line: the record, the real files, and the function that splices them."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--real", type=Path, nargs="*", default=[], help="labelled .npz files")
+    parser.add_argument("--splicer", type=Path, help="the script that makes their distractors")
+    parser.add_argument("--output", type=Path, default=RESULTS / results)
+    arguments = parser.parse_args()
+    if arguments.real and not arguments.splicer:
+        parser.error("--real needs --splicer")
+
+    def splice(real: Any, count: int, seed: int) -> Any:
+        tool = runpy.run_path(str(arguments.splicer))
+        return tool["splice"](real["codes"], real["masks"], count, seed)
+
+    return Record(arguments.output), arguments.real, splice
 
 
 def machine() -> dict[str, Any]:

@@ -5,8 +5,6 @@ spliced from the same file. Its other templates are the probes. For the command 
 lengthen the batch until start-up is a small part. Synthetic sets are run the same way.
 """
 
-import argparse
-import runpy
 import statistics
 import tempfile
 import time
@@ -19,7 +17,8 @@ import faiss
 import numpy as np
 
 import gpuiris
-from bench.harness import RESULTS, Record, command
+from bench.harness import Record, command, flags, real_data
+from gpuiris.methods import METHODS, USUAL_METHODS
 from gpuiris.templates import Templates
 from gpuiris.threads import usable_cores
 
@@ -28,12 +27,13 @@ Arrays = dict[str, Any]
 DISTRACTORS = 100_000
 FAISS_PROBES = 32
 COMMAND_SECONDS = 20
+FEW_TREES = {"options": {"share": 0.01}}
 DIALS: list[tuple[str, dict[str, Any]]] = [
     ("cascade", {}),
     ("cascade", {"recall": 0.99}),
     ("cascade", {"recall": 0.9}),
     ("bloom", {}),
-    ("bloom", {"options": {"share": 0.005}}),
+    ("bloom", FEW_TREES),
     ("bloom", {"options": {"share": 0.15}}),
 ]
 SYNTHETIC: dict[str, dict[str, Any]] = {
@@ -55,20 +55,18 @@ def _joined(one: Arrays, other: Arrays) -> Arrays:
     return one | {name: np.concatenate([one[name], other[name]]) for name in names}
 
 
-def real_set(path: Path, tool: Path) -> tuple[Arrays, Arrays, Callable[[int], Arrays]]:
+def real_set(
+    path: Path, splice: Callable[..., Arrays]
+) -> tuple[Arrays, Arrays, Callable[[int], Arrays]]:
     """The gallery, the probes, and a maker of strangers."""
-    real, splice = dict(np.load(path)), runpy.run_path(str(tool))["splice"]
+    real = dict(np.load(path))
     packed = Templates.pack(real["codes"], real["masks"])
     arrays = real | {"codes": packed.codes, "masks": packed.masks, "columns": packed.columns}
     firsts = np.unique(np.char.add(real["subjects"], real["eyes"]), return_index=True)[1]
-    gallery = _joined(_rows(arrays, firsts), splice(real["codes"], real["masks"], DISTRACTORS, 71))
+    gallery = _joined(_rows(arrays, firsts), splice(real, DISTRACTORS, 71))
     order = np.random.default_rng(0).permutation(len(gallery["ids"]))
     probes = _rows(arrays, np.setdiff1d(np.arange(len(packed)), firsts))
-    return (
-        _rows(gallery, order),
-        probes,
-        lambda count: splice(real["codes"], real["masks"], count, 72),
-    )
+    return _rows(gallery, order), probes, lambda count: splice(real, count, 72)
 
 
 def faiss_rate(gallery: Arrays, probes: Arrays) -> float:
@@ -86,6 +84,17 @@ def faiss_rate(gallery: Arrays, probes: Arrays) -> float:
 
 def _matches(hits: gpuiris.Table) -> set[tuple[Any, ...]]:
     return {(hit["probe_id"], hit["gallery_id"], hit["score"]) for hit in hits if hit["match"]}
+
+
+def _shortlisted(gallery: Path, probes: Arrays, method: str, true: set[Any]) -> dict[str, Any]:
+    """One of the chapter's indexes at its default dial, on a fifth of the probes."""
+    some = _rows(probes, slice(None, None, 5))
+    gpuiris.identify(gallery, _rows(some, slice(16)), method=method)
+    result, asked = gpuiris.identify(gallery, some, method=method), set(some["ids"])
+    wanted, found = {match for match in true if match[0] in asked}, _matches(result.hits)
+    rate = result.summary["workload"]["pairs"] / result.summary["seconds"]
+    counts = {"matches": len(wanted), "kept": len(found & wanted), "invented": len(found - wanted)}
+    return {"method": method, "settings": {}, "api_pairs_per_second": rate, **counts}
 
 
 def measure(
@@ -119,28 +128,20 @@ def measure(
                 "identified_kept": len({m[0] for m in found}),
             }
             row["estimated_miss_rate"] = result.summary["estimated_misses"]["rate"]
-            if strangers and (not settings or method == "exhaustive"):
+            if strangers and (settings in ({}, FEW_TREES) or method == "exhaustive"):
                 count = int(COMMAND_SECONDS * rate / size)
                 batch = _rows(_joined(probes, strangers(count)), slice(count))
                 np.savez(folder / "batch.npz", **batch)
-                options = [
-                    f"--{key}={value}" for key, value in (settings | {"method": method}).items()
-                ]
-                timing = command(
-                    "identify",
-                    folder / "g",
-                    folder / "batch.npz",
-                    "-o",
-                    folder / "h.csv",
-                    "--overwrite",
-                    *options,
-                )
+                options = flags(method=method, output=folder / "h.csv", overwrite=True, **settings)
+                timing = command("identify", folder / "g", folder / "batch.npz", *options)
                 row |= {
                     "command_probes": count,
                     "command_pairs_per_second": count * size / timing.seconds,
                 }
                 peer.append(faiss_rate(gallery, probes))
             rows.append(row)
+        for method in sorted(set(METHODS) - set(USUAL_METHODS)) if strangers else ():
+            rows.append(_shortlisted(folder / "g", probes, method, true) | {"set": name})
     peer.append(faiss_rate(gallery, probes))
     record.add(
         set=name,
@@ -154,14 +155,9 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--real", type=Path, nargs="*", default=[], help="labelled .npz files")
-    parser.add_argument("--splicer", type=Path, help="the script that makes their distractors")
-    parser.add_argument("--output", type=Path, default=RESULTS / "search.json")
-    arguments = parser.parse_args()
-    record = Record(arguments.output)
-    for path in arguments.real:
-        measure(record, path.stem, *real_set(path, arguments.splicer))
+    record, paths, splice = real_data(__doc__, "search.json")
+    for path in paths:
+        measure(record, path.stem, *real_set(path, splice))
     for name, options in SYNTHETIC.items():
         count = DISTRACTORS if options.get("rows", 20) == 20 else DISTRACTORS // 4
         gallery = gpuiris.synth(count=count, duplicates=0, **options)

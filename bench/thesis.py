@@ -1,23 +1,21 @@
 """The thesis's table 7.11 on real files, and the same systems on the hard synthetic set.
 
 Each is one `gpuiris evaluate` with merged labels, 512 enrolled and shifts of up to 8.
-The forests are the thesis's own: no rescoring, and the probe unshifted.
+The forests are the thesis's own: no rescoring, and in all but one the probe unshifted.
 """
 
-import argparse
-import runpy
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import gpuiris
-from bench.harness import RESULTS, Record
+from bench.harness import Record, real_data
 
 ENROLLED = 512
 SMALL, LARGE = "height=8,width=16,trees=16", "height=12,width=16,trees=16"
-# These two were chosen on the splits of seeds 1 to 3.
+# These three were chosen on the splits of seeds 1 to 4.
 FUSED, FINE = "height=8,width=16,trees=32,selected=8", "height=7,width=16,trees=64,selected=16"
+SHIFTED = "height=6,width=12,bands=4,trees=64,selected=4"
 SYSTEMS = {
     "single tree": [
         "height=12,width=8,trees=1",
@@ -32,6 +30,7 @@ SYSTEMS = {
     "multiple trees": [SMALL, LARGE, "height=12,width=32,trees=16"],
     "selective": [f"{SMALL},selected={n}" for n in (8, 4, 2, 1)] + [f"{LARGE},selected=2"],
     "selective, finer": [FINE],
+    "selective, shifted": [SHIFTED],
     "multi-iris": [f"{FUSED},both_eyes=1"],
     "quick direction": [f"{SMALL},selected=8,quick=1"],
     "quick acceptance": [f"{SMALL},selected=8,first=1,accept=1"],
@@ -44,7 +43,11 @@ SYSTEMS = {
 def measure(
     record: Record, name: str, labelled: Any, distractors: Any, groups: list[str], seed: int = 0
 ) -> None:
-    named = {f"bloom:rescore=0,turns=0,{own}": group for group in groups for own in SYSTEMS[group]}
+    named = {
+        f"bloom:rescore=0,turns={own == SHIFTED:d},{own}": group
+        for group in groups
+        for own in SYSTEMS[group]
+    }
     results = gpuiris.evaluate(
         labelled,
         methods=[*named, "bloom", "cascade"],
@@ -82,19 +85,13 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--real", type=Path, nargs="*", default=[], help="labelled .npz files")
-    parser.add_argument("--splicer", type=Path, help="the script that makes their distractors")
-    parser.add_argument("--output", type=Path, default=RESULTS / "thesis.json")
-    arguments = parser.parse_args()
-    record = Record(arguments.output)
-    for path in arguments.real:
+    record, paths, splice = real_data(__doc__, "thesis.json")
+    for path in paths:
         with np.load(path) as real:
-            splice = runpy.run_path(str(arguments.splicer))["splice"]
-            distractors = splice(real["codes"], real["masks"], ENROLLED, 73)
+            distractors = splice(real, ENROLLED, 73)
         measure(record, path.stem, path, distractors, list(SYSTEMS))
-        for seed in (1, 2, 3):
-            groups = ["selective, finer", "multi-iris"]
+        for seed in range(1, 10):
+            groups = ["selective, finer", "selective, shifted", "multi-iris"]
             measure(record, f"{path.stem}, seed {seed}", path, distractors, groups, seed)
         # Spliced distractors hold whole sectors of the probes' own codes. These hold none.
         unrelated = gpuiris.synth(count=ENROLLED, duplicates=0, seed=906)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuiris.checks import require_choice
 from gpuiris.errors import InputError
 from gpuiris.extras import require
 from gpuiris.files import PathLike
@@ -18,7 +19,6 @@ from gpuiris.formats.inputs import blamed
 from gpuiris.formats.tools.base import grey_image, white_pixels
 from gpuiris.formats.values import read_labels
 from gpuiris.jobs.outputs import claim_archive
-from gpuiris.jobs.settings import require_choice
 from gpuiris.progress import track
 from gpuiris.records import first_repeat, quoted
 from gpuiris.templates import Array, spans

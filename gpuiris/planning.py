@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuiris.backends.protocol import Backend
+from gpuiris.checks import require_number
 from gpuiris.errors import InputError
 from gpuiris.evaluation.dataset import scratch_gallery
 from gpuiris.files import PathLike
@@ -20,7 +21,7 @@ from gpuiris.gallery import Gallery
 from gpuiris.gallery.manifest import MANIFEST
 from gpuiris.jobs.intake import Intake
 from gpuiris.jobs.plan import Plan, Threshold, local_backend
-from gpuiris.jobs.settings import Settings, require_number
+from gpuiris.jobs.settings import Settings
 from gpuiris.jobs.threshold import calibrate
 from gpuiris.jobs.tiles import Batch, search_tile
 from gpuiris.methods import USUAL_METHODS
@@ -72,12 +73,10 @@ def _modelled(
 ) -> dict[str, Any]:
     """The model of one forest beside the overlap measured on the sample."""
     method = Bloom.configure(sample[: 4 * SAMPLE], 1, backend, options)
-    height, width, leaves, shape = (
-        method.height,
-        method.width,
-        method.leaves,
-        method.shape(sample.geometry),
-    )
+    height = method.height
+    width = method.width
+    leaves = method.leaves
+    shape = method.shape(sample.geometry)
     ones = method.mean_size(sample[: 4 * SAMPLE], backend)
     row: dict[str, Any] = {"height": height, "width": width, "leaves": leaves}
     row["epsilon"] = model.filter_size(height, width) - ones
@@ -137,11 +136,9 @@ def plan(
     """
     require_number("templates", templates, 2, 1e11, whole=True)
     chosen, own = Settings(method="bloom", **settings), _sample(sample, rows, columns)
-    backend, scoring, geometry = (
-        local_backend(chosen)[0],
-        chosen.scoring(own.geometry),
-        own.geometry,
-    )
+    backend = local_backend(chosen)[0]
+    scoring = chosen.scoring(own.geometry)
+    geometry = own.geometry
     options, methods = dict(chosen.options), list(dict.fromkeys(["exhaustive", *methods]))
     others: list[dict[str, Any]] = [
         {"height": h, "width": w} for h, w in product(HEIGHTS, WIDTHS) if h <= geometry.rows
@@ -160,10 +157,8 @@ def plan(
             1 << 16,
             TRIAL_BITS // geometry.bits // (64 if backend.name == "numpy" else 1) + 256,
         )
-        gallery, probes = (
-            scratch_gallery(Path(folder, "trial"), _strangers(own, size, 0)),
-            _strangers(own, min(2048, size), 1),
-        )
+        gallery = scratch_gallery(Path(folder, "trial"), _strangers(own, size, 0))
+        probes = _strangers(own, min(2048, size), 1)
         for name in methods:
             own_settings = replace(chosen, method=name, options=options if name == "bloom" else {})
             trial, index_bytes = Plan.make(gallery, own_settings, None, threshold), 0.0

@@ -11,19 +11,17 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuiris.checks import require_number
 from gpuiris.files import PathLike
 from gpuiris.formats.containers import write_npz
 from gpuiris.jobs.outputs import claim_archive
-from gpuiris.jobs.settings import require_number
 from gpuiris.progress import track
 from gpuiris.templates import Array, Geometry, spans
 from gpuiris.threads import parallel
 
 MAX_TEMPLATES = 100_000_000
-CYCLES, BANDWIDTH = (
-    15.0,
-    0.55,
-)  # the filter's peak in cycles round the eye; its width in log frequency
+CYCLES = 15.0  # the filter's peak, in cycles round the eye
+BANDWIDTH = 0.55  # its width in log frequency
 EYE_SPREAD = 0.10  # how the peak varies from eye to eye, in log frequency
 MIN_WAVELENGTH = 4  # columns
 

@@ -179,7 +179,7 @@ def test_the_nearest_clusters_of_block_means_are_searched():
     listed, _ = method.shortlist(gallery[:9], Scoring(gallery.geometry, 0), Store(index))
     for probe, row in zip(kmeans.block_means(gallery[:9]), listed, strict=True):
         nearest = np.linalg.norm(probe.astype(float) - index["centroids"], axis=1).argsort()[:2]
-        assert np.flatnonzero(row).tolist() == sorted(nearest)
+        assert (row == np.isin(index["bins"], nearest)).all()
 
 
 def test_pattern_counts_are_the_intervals_of_a_burrows_wheeler_search():

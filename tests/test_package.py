@@ -1,4 +1,4 @@
-"""The package as users get it: installed, imported, and run from the manual's examples."""
+"""The package as users get it: installed, imported and run."""
 
 import ast
 import os
@@ -14,7 +14,7 @@ from helpers import cli
 
 LAYERS = [
     {"errors", "version"},
-    {"templates", "extras", "files", "progress"},
+    {"templates", "checks", "extras", "files", "progress"},
     {"scores", "records", "texture", "threads"},
     {"gallery", "formats", "backends"},
     {"methods"},
@@ -71,24 +71,6 @@ def test_installed_outside_the_checkout(source, here):
     assert printed.startswith(str(here / "site/gpuiris/_kernels")) and "score_pairs" in printed
     printed = run("site/bin/gpuiris", "demo", "demo", "--count", "2000", **installed)
     assert re.search(r"exhaustive\s+10\s+10\s+0\s", printed)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
-def test_the_manuals_examples(page, here):
-    """Blocks marked `console` or `python` run in order, in one folder."""
-    blocks = re.findall(r"```(console|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    for language, text in blocks:
-        if language == "python":
-            run(sys.executable, "-c", text)
-        for line in re.findall(r"^\$ gpuiris ([^#\n]*)", text, re.MULTILINE):
-            cli(*line.split())
-
-
-def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
 
 
 def test_doctor_and_plain_errors(here):

@@ -17,10 +17,9 @@ def _skipped(skipped: Iterable[tuple[str, str]]) -> None:
 def _search(summary: dict[str, Any]) -> None:
     work, misses, counts = summary["workload"], summary["estimated_misses"], summary["counts"]
     if work["fraction"] is not None:
-        print(
-            f"Searched {work['pairs']:,} pairs in {summary['search_seconds']:.3g} s, "
-            f"with {work['fraction']:.3g} of an exhaustive search's bit comparisons."
-        )
+        share = f", with {100 * work['fraction']:.3g}% of an exhaustive search's bit comparisons"
+        share *= summary["method"] != "exhaustive"
+        print(f"Searched {work['pairs']:,} pairs in {summary['search_seconds']:.3g} s{share}.")
     if misses["mates"]:
         low, high = misses["interval"]
         print(

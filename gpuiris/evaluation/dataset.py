@@ -70,11 +70,9 @@ class Dataset:
         _, best, counts = np.unique(
             np.sort(self.eye[rows[:, across]], axis=0), True, False, True, axis=1
         )
-        eyes, people, labels = (
-            Groups(self.eye.max() + 1),
-            Groups(self.person.max() + 1),
-            self.records.labels,
-        )
+        eyes = Groups(self.eye.max() + 1)
+        people = Groups(self.person.max() + 1)
+        labels = self.records.labels
         eyes.link(*self.eye[rows[:, across]])
         people.link(*self.person[rows[:, across]])
         errors = [
@@ -114,10 +112,8 @@ def _paired(dataset: Dataset, order: Array) -> Array:
     """(2, count) rows: each subject's k-th left capture beside its k-th right one."""
     order = order[np.argsort(dataset.eye[order], kind="stable")]
     subject = np.unique(dataset.records.labels.subjects, return_inverse=True)[1]
-    keys, sides = (
-        subject[order] * len(order) + places_in_runs(dataset.eye[order]),
-        dataset.records.labels.eyes[order],
-    )
+    keys = subject[order] * len(order) + places_in_runs(dataset.eye[order])
+    sides = dataset.records.labels.eyes[order]
     _, left, right = np.intersect1d(keys[sides == LEFT], keys[sides == RIGHT], return_indices=True)
     return np.array([order[sides == LEFT][left], order[sides == RIGHT][right]])
 
@@ -141,10 +137,8 @@ def split(
         rows = rows[:, random.permutation(rows.shape[1])]
     else:
         rows = order[None]
-    identity, rank = (
-        (dataset.person if both_eyes else dataset.eye)[rows[0]],
-        place[dataset.person[rows[0]]],
-    )
+    identity = (dataset.person if both_eyes else dataset.eye)[rows[0]]
+    rank = place[dataset.person[rows[0]]]
     known = np.flatnonzero(rank < round(ENROLLED_SHARE * len(people)))
     training = rank >= len(people) - max(1, round(TRAINING_SHARE * len(people)))
     enrolled = np.sort(known[np.unique(identity[known], return_index=True)[1]])

@@ -59,10 +59,8 @@ def rates(answers: Answers, genuine: int, enrolled: int) -> dict[str, Any]:
 
     counts = {fpir: identified(int(float(fpir) * len(impostors))) for fpir in FPIRS}
     allowed = np.unique(np.geomspace(1, len(impostors), CURVE_POINTS).astype(int) - 1).tolist()
-    hits, penetration = (
-        int(answers.hit[:genuine].sum()),
-        float(answers.candidates.mean() / enrolled),
-    )
+    hits = int(answers.hit[:genuine].sum())
+    penetration = float(answers.candidates.mean() / enrolled)
     hit, hit_interval = hits / genuine, wilson_interval(hits, genuine)
     error = 1.96 * float(answers.candidates.std()) / enrolled / math.sqrt(len(answers.score))
     passed = [max(0.0, penetration - error), min(1.0, penetration + error)]
@@ -93,10 +91,8 @@ def operating_point(
     threshold: float, accepted: Array, answers: Answers, genuine: int
 ) -> dict[str, Any]:
     """The rates at a threshold that was fixed without these probes."""
-    right, wrong = (
-        int((accepted & (answers.rank == 1))[:genuine].sum()),
-        int(accepted[genuine:].sum()),
-    )
+    right = int((accepted & (answers.rank == 1))[:genuine].sum())
+    wrong = int(accepted[genuine:].sum())
     return {
         "threshold": threshold,
         "tpir": right / genuine,

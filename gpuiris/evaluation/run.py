@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuiris.checks import require_number
 from gpuiris.errors import InputError, OutputError
 from gpuiris.evaluation import identification, systems, verification, workload
 from gpuiris.evaluation.dataset import Dataset, Split, scratch_gallery, split
@@ -18,7 +19,7 @@ from gpuiris.formats.inputs import Input
 from gpuiris.jobs.intake import read_records
 from gpuiris.jobs.outputs import claim
 from gpuiris.jobs.plan import Plan
-from gpuiris.jobs.settings import Settings, parse_options, require_number
+from gpuiris.jobs.settings import Settings, parse_options
 from gpuiris.methods import METHODS, USUAL_METHODS
 from gpuiris.methods.bloom import SAMPLE, model
 from gpuiris.progress import log, track
@@ -157,10 +158,8 @@ def evaluate(
         "threshold": threshold,
         "fpir": fpir,
     }
-    settings, chosen = (
-        Settings(**given),
-        entries([methods] if isinstance(methods, str) else methods, sweep or {}),
-    )
+    settings = Settings(**given)
+    chosen = entries([methods] if isinstance(methods, str) else methods, sweep or {})
     require_number("seed", seed, 0, 1 << 31, whole=True)
     if enrolled is not None:
         require_number("enrolled", enrolled, 2, math.inf, whole=True)

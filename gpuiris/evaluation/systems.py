@@ -101,10 +101,8 @@ def of_method(plan: Plan, split: Split, name: str, options: dict[str, Any]) -> T
             spent.append(query.spent_bits)
         return np.concatenate(spent)
 
-    mates, step = (
-        _mates(split),
-        batch_size(gallery) if plan.method.exact else max(64, HELD_PAIRS // gallery.end),
-    )
+    mates = _mates(split)
+    step = batch_size(gallery) if plan.method.exact else max(64, HELD_PAIRS // gallery.end)
     answers = Answers.join(
         [_answers(plan, probes[some], mates[some]) for some in spans(len(probes), step)]
     )
@@ -139,11 +137,9 @@ def of_forest(
     settings = {"backend": plan.backend.name, "max_shift": plan.settings.max_shift, **options}
     started = time.perf_counter()
     forest = Forest(*split.enrolled, **settings)
-    seconds, forests, scoring = (
-        time.perf_counter() - started,
-        {len(forest): forest},
-        plan.goal.scoring,
-    )
+    seconds = time.perf_counter() - started
+    forests = {len(forest): forest}
+    scoring = plan.goal.scoring
     rule: dict[str, Any] = {}
 
     def look_up(probes: list[Templates], rows: int = len(forest)) -> Table:

@@ -58,10 +58,8 @@ def open_npz(path: Path, keys: Sequence[str] = KEYS) -> Iterator[Mapping[str, An
         arrays: dict[str, Any] = {}
         for info in archive.infolist():
             # Opening a member checks its name, so a damaged one cannot pass for an unused array.
-            name, stream = (
-                info.filename.removesuffix(".npy"),
-                stack.enter_context(archive.open(info)),
-            )
+            name = info.filename.removesuffix(".npy")
+            stream = stack.enter_context(archive.open(info))
             arrays[name] = _Member(name, stream, info.file_size) if name in keys else None
         yield arrays
 

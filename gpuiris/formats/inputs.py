@@ -15,6 +15,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from gpuiris.checks import require_choice
 from gpuiris.errors import InputError
 from gpuiris.files import PathLike
 from gpuiris.formats.arrays import ArraySource
@@ -195,12 +196,8 @@ def find_sources(
     inputs: Sequence[Input], format: str | None = None, id_from: str = "stem"
 ) -> list[Source]:
     """Files of one tool count as one source, which stands where the first of them does."""
-    for name, value, choices in (
-        ("format", format or OWN, [OWN, *FORMATS]),
-        ("id_from", id_from, ID_SOURCES),
-    ):
-        if value not in choices:
-            raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    require_choice("format", format or OWN, [OWN, *FORMATS])
+    require_choice("id_from", id_from, ID_SOURCES)
     files = {
         place: files_in(Path(own))
         for place, own in enumerate(inputs)

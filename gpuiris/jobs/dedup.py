@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gpuiris.checks import require_choice
 from gpuiris.errors import InputError, OutputError
 from gpuiris.files import LOCK, PARTIAL, PathLike, locked, make_folder, write_json
 from gpuiris.formats.tables import Table, table_writer
@@ -25,7 +26,7 @@ from gpuiris.jobs.outputs import refuse_inside_gallery
 from gpuiris.jobs.plan import Plan, Threshold, opened
 from gpuiris.jobs.review import Review
 from gpuiris.jobs.search import advance_to_end, announce, running, summarise
-from gpuiris.jobs.settings import Settings, require_choice
+from gpuiris.jobs.settings import Settings
 from gpuiris.jobs.subjects import EYE_RULES
 from gpuiris.jobs.tiles import Batch, batch_size
 from gpuiris.methods import METHODS
@@ -185,11 +186,9 @@ def _finish(
     plan: Plan, checkpoint: Checkpoint, folder: Path | None, rule: Rule, suffixes: list[str]
 ) -> Deduplication:
     _take_over(plan, checkpoint, folder)
-    gallery, since, size = (
-        plan.gallery,
-        checkpoint.record["since"],
-        batch_size(plan.gallery),
-    )
+    gallery = plan.gallery
+    since = checkpoint.record["since"]
+    size = batch_size(plan.gallery)
     summary = announce(plan, len(gallery) * (len(gallery) - 1) // 2)
     summary |= {"outgrown": plan.threshold.warn_if_outgrown(len(gallery)), "since": since, **rule}
     summary["marks"] = len(rule["marks"])
@@ -229,6 +228,11 @@ def _finish(
                 deque(pieces(), maxlen=0)
             advance(1)
     summary["counts"] = findings.counts
+    if findings.counts["duplicates"] and (findings.labels.subjects == b"").all():
+        log.warning(
+            "No record has a subject, so two captures of one person count as duplicates too. "
+            "To tell them apart, enrol with --labels."
+        )
     if findings.counts["contradicted_marks"]:
         log.warning("Some subjects marked as different are still in one cluster, linked by others.")
     if folder and review:

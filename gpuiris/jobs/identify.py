@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from gpuiris.checks import require_number
 from gpuiris.errors import InputError, OutputError
 from gpuiris.files import PathLike, make_folder
 from gpuiris.formats.inputs import Input
@@ -22,7 +23,7 @@ from gpuiris.jobs.intake import Intake
 from gpuiris.jobs.outputs import claim
 from gpuiris.jobs.plan import Plan, opened
 from gpuiris.jobs.search import advance_to_end, announce, running, summarise
-from gpuiris.jobs.settings import Settings, require_number
+from gpuiris.jobs.settings import Settings
 from gpuiris.jobs.status import FairChance, status_counts, statuses
 from gpuiris.jobs.tiles import Batch, Runner, batch_size
 from gpuiris.records import Labels, first_repeat, quoted

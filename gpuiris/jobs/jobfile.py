@@ -8,12 +8,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_type_hints
 
+from gpuiris.checks import require_choice
 from gpuiris.errors import InputError
 from gpuiris.files import PathLike
 from gpuiris.jobs.dedup import dedup, recluster
 from gpuiris.jobs.identify import identify
 from gpuiris.jobs.indexing import index
-from gpuiris.jobs.settings import Settings, require_choice
+from gpuiris.jobs.settings import Settings
 from gpuiris.jobs.subjects import EYE_RULES
 from gpuiris.jobs.upkeep import enroll, info
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from gpuiris.backends import BACKENDS
+from gpuiris.checks import require_choice, require_number
 from gpuiris.errors import InputError
 from gpuiris.methods import METHODS
 from gpuiris.scores import Scoring
@@ -18,18 +18,6 @@ DEFAULT_FPIR = 1e-4
 SCORES = ("normalised", "raw")
 MAX_SHIFT = 1024
 MAX_WORKERS = 1024
-
-
-def require_number(name: str, value: Any, least: float, most: float, whole: bool = False) -> None:
-    kind = Integral if whole else Real
-    if isinstance(value, bool) or not isinstance(value, kind) or not least <= float(value) <= most:
-        limits = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
-        raise InputError(f"{name} must be a {'whole ' * whole}number {limits}, not {value!r}.")
-
-
-def require_choice(name: str, value: Any, choices: Any) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def assignments(texts: Iterable[str]) -> dict[str, str]:

@@ -102,11 +102,9 @@ class Duplicates:
             yield self._weigh(Hits.join(list(self._between(low, high))))
 
     def _weigh(self, hits: Hits) -> Evidence:
-        subject, eyes, scoring = (
-            self._subjects.of,
-            self._subjects.labels.eyes,
-            self._plan.goal.scoring,
-        )
+        subject = self._subjects.of
+        eyes = self._subjects.labels.eyes
+        scoring = self._plan.goal.scoring
         # Order by pair of subjects, then from the best score down.
         order = (
             hits.gallery,
@@ -157,11 +155,9 @@ class Duplicates:
     def table(self, evidence: Evidence) -> Table:
         labels, scoring = self._subjects.labels, self._plan.goal.scoring
         best, other, compared = evidence.best, evidence.other, evidence.other.valid > 0
-        eye_a, eye_b, counts = (
-            labels.eyes[best.probe],
-            labels.eyes[best.gallery],
-            best.described(scoring),
-        )
+        eye_a = labels.eyes[best.probe]
+        eye_b = labels.eyes[best.gallery]
+        counts = best.described(scoring)
         other_score = scoring.score(other.differing, np.maximum(other.valid, 1))
         return Table(
             subject_a=self._subjects.names(evidence.a),

@@ -95,10 +95,8 @@ def _earlier_as_probe(hits: Hits, query: Query, segment: Segment, first: int) ->
     hits = hits[hits.gallery + segment.first < hits.probe + first].swapped()
     turned = hits[hits.shift > 0]
     order = np.argsort(turned.probe, kind="stable")
-    pairs, bars = (
-        np.array([turned.probe[order], turned.gallery[order]]),
-        np.full(len(segment), NO_BAR),
-    )
+    pairs = np.array([turned.probe[order], turned.gallery[order]])
+    bars = np.full(len(segment), NO_BAR)
     again = query.backend.score_pairs(
         segment.templates(pairs[0]), query.probes, pairs, query.goal.scoring, bars
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuiris.checks import require_number
 from gpuiris.errors import GalleryError, InputError
 from gpuiris.files import PathLike
 from gpuiris.formats.containers import write_npz
@@ -17,7 +18,6 @@ from gpuiris.gallery.manifest import FORMAT
 from gpuiris.gallery.writer import writing
 from gpuiris.jobs.intake import Intake
 from gpuiris.jobs.outputs import claim_archive
-from gpuiris.jobs.settings import require_number
 from gpuiris.progress import track
 from gpuiris.records import EYE_NAMES, as_text
 from gpuiris.templates import Array

@@ -85,7 +85,7 @@ class Bwt(Binned):
             "bins": (density - usual).argmax(axis=1).astype(np.uint8),
         }
 
-    def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
+    def searched(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
         density = _shares(self._counts(probes))[..., index.read("pattern")[0]] - index.read("usual")
         places = np.argsort(-density, axis=1, kind="stable").argsort(axis=1)
         return places < math.ceil(round(self.share * density.shape[1], 9)), scoring.geometry.bits

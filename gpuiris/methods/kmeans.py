@@ -61,7 +61,7 @@ class Kmeans(Binned):
         )
         return {"centroids": to_unit(means), "bins": labels.astype(np.int16)}
 
-    def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
+    def searched(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
         centroids = index.read("centroids")
         shifts = stepped_shifts(scoring, max(1, block_width(scoring.geometry) // 2))
         apart = np.min(

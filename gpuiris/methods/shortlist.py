@@ -117,14 +117,22 @@ class Shortlist(Method):
 
 @dataclass(frozen=True)
 class Binned(Shortlist):
-    """The index's `bins` give each row a bin, and the shortlist names bins in place of rows.
+    """The index's `bins` give each row a bin, and the shortlist is made of whole bins.
 
     A bin's probes all meet all its rows, which a scan does several times faster than a list.
     """
 
+    def searched(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
+        """As `shortlist`, with bins in place of rows."""
+        raise NotImplementedError
+
+    def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
+        searched, read = self.searched(probes, scoring, index)
+        return searched[:, index.read("bins")], read
+
     def search(self, query: Query, prepared: None, segment: Segment, rows: int) -> Hits:
         index, found = self.index(segment, query.backend), []
-        searched, read = self.shortlist(query.probes, query.goal.scoring, index)
+        searched, read = self.searched(query.probes, query.goal.scoring, index)
         query.spend("lookups", 1, read)
         bins = index.read("bins")[:rows]
         for number in np.flatnonzero(searched.any(axis=0)):

@@ -69,10 +69,8 @@ def transform(
         for band in range(len(bands)):
             values[:], valid[:] = 0, 0
             for digit in range(height):
-                code, mask = (
-                    codes[template, bands[band] + digit],
-                    masks[template, bands[band] + digit],
-                )
+                code = codes[template, bands[band] + digit]
+                mask = masks[template, bands[band] + digit]
                 for byte in range(len(code)):
                     for bit in range(8):
                         values[8 * byte + bit] |= ((code[byte] >> (7 - bit)) & 1) << digit

@@ -217,10 +217,8 @@ class CudaBackend:
         for some in self._node_passes(probes, trees):
             size = some.stop - some.start
             scores, out = empty((size, shifts, trees), np.int32), empty((3, size, count), np.int32)
-            own, theirs = (
-                self.device.resident(probes, always=True)[some],
-                self.device.resident(roots),
-            )
+            own = self.device.resident(probes, always=True)[some]
+            theirs = self.device.resident(roots)
             threads = -(-size * shifts // 4) * -(-trees // 4) * WARP
             arguments = (own, size * shifts, theirs, trees, rows - 1, filters, scores)
             launch("forest.score_roots", threads, *arguments)

@@ -50,11 +50,9 @@ def _checks(cuda: CudaBackend) -> Iterator[tuple[str, Any, Any]]:
     shape, shifts = FilterShape(geometry, 6, 11, (0, 2)), np.array([0, -2])
     nodes, expected_nodes = both(lambda b: b.bloom_filters(gallery[:60], shape, shifts))
     yield "bloom_transform", nodes, expected_nodes
-    own, roots, trees = (
-        nodes[:5],
-        nodes[20:57, 1].copy(),
-        np.tile(nodes, (2, 1, 1, 1)).reshape(40, 6, *nodes.shape[2:]),
-    )
+    own = nodes[:5]
+    roots = nodes[20:57, 1].copy()
+    trees = np.tile(nodes, (2, 1, 1, 1)).reshape(40, 6, *nodes.shape[2:])
     weights = random.integers(FULL_WEIGHT // 2, FULL_WEIGHT, 37, np.int32)
     selected, expected_roots = both(lambda b: b.select_roots(own, roots, weights, 4))
     yield "score_roots or select_roots", selected, expected_roots
