@@ -25,14 +25,15 @@ from gpuiris.methods import METHODS, USUAL_METHODS
 SEED = 2718
 SMALL = 1000
 MOST_PROBES = 4096
-BATCH_SECONDS = 4
+BATCH_SECONDS = {"numpy": 0.5, "cpu": 4, "cuda": 4}
 # The options of `synth`, and the share of --large that the set's large gallery has.
 SETS: dict[str, tuple[dict[str, Any], float]] = {
     "clean 20x512": ({}, 1),
-    "masked 20x512": ({"hard": True}, 0.05),
-    "clean 64x256": ({"rows": 64, "columns": 256}, 0.05),
-    "masked 13x333": ({"rows": 13, "columns": 333, "hard": True}, 0.05),
+    "masked 20x512": ({"hard": True}, 0.02),
+    "clean 64x256": ({"rows": 64, "columns": 256}, 0.02),
+    "masked 13x333": ({"rows": 13, "columns": 333, "hard": True}, 0.02),
 }
+SLOW_TO_BUILD, MOST_FOR_THOSE = ("kmeans", "wavelet"), 100_000  # a million take them minutes
 
 
 def _seconds(call: Callable[[], Any]) -> float:
@@ -96,7 +97,7 @@ def _searches(timer: Timer, probes: dict[str, Any], method: str, backend: str) -
     # The first search calibrates, tunes and indexes.
     timer.record.add(**timer.facts, verb="first identify", **settings, api_seconds=seconds(1))
     one, few = seconds(1), seconds(64)
-    most = int(np.clip(63 * BATCH_SECONDS / max(few - one, 1e-3), 64, MOST_PROBES))
+    most = int(np.clip(63 * BATCH_SECONDS[backend] / max(few - one, 1e-3), 64, MOST_PROBES))
     for count in (1, most):
         timer.about(probes=count).both(
             "identify", "g", saved(count), output="h.csv", overwrite=True, **settings
@@ -114,7 +115,8 @@ def search_set(record: Record, name: str, size: int, methods: list[str]) -> None
             if backend != "numpy" or SETS[name][1] == 1:
                 _erase("g/index")()
             for method in methods:
-                _searches(timer, probes, method, backend)
+                if size <= MOST_FOR_THOSE or method not in SLOW_TO_BUILD:
+                    _searches(timer, probes, method, backend)
     for method in USUAL_METHODS if size <= 50 * SMALL else ():
         if size == SMALL or METHODS[method].indexed:
             timer.both("dedup", "g", output="run", overwrite=True, method=method)

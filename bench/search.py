@@ -25,8 +25,8 @@ from gpuiris.threads import usable_cores
 Arrays = dict[str, Any]
 
 DISTRACTORS = 100_000
-FAISS_PROBES = 32
-COMMAND_SECONDS = 20
+FAISS_PROBES = 24
+COMMAND_SECONDS = 12
 FEW_TREES = {"options": {"share": 0.01}}
 DIALS: list[tuple[str, dict[str, Any]]] = [
     ("cascade", {}),
@@ -110,7 +110,7 @@ def measure(
         folder = Path(temporary)
         gpuiris.enroll(folder / "g", gallery)
         true: set[tuple[Any, ...]] = set()
-        tops = [(method, {"top": 10}) for method in ("exhaustive", "cascade", "bloom")]
+        tops = [(method, {"top": 10}) for method in USUAL_METHODS]
         for method, settings in [("exhaustive", {}), *(DIALS + tops if strangers else DIALS[::3])]:
             # Calibrating, indexing and compiling happen once, and are timed apart.
             started = time.perf_counter()
@@ -133,12 +133,13 @@ def measure(
                 batch = _rows(_joined(probes, strangers(count)), slice(count))
                 np.savez(folder / "batch.npz", **batch)
                 options = flags(method=method, output=folder / "h.csv", overwrite=True, **settings)
-                timing = command("identify", folder / "g", folder / "batch.npz", *options)
-                row |= {
-                    "command_probes": count,
-                    "command_pairs_per_second": count * size / timing.seconds,
-                }
-                peer.append(faiss_rate(gallery, probes))
+                runs = []
+                for _ in range(3 if method == "cascade" else 1):
+                    timing = command("identify", folder / "g", folder / "batch.npz", *options)
+                    runs.append(round(count * size / timing.seconds))
+                    peer.append(faiss_rate(gallery, probes))
+                row |= {"command_probes": count, "command_runs": runs}
+                row["command_pairs_per_second"] = statistics.median(runs)
             rows.append(row)
         for method in sorted(set(METHODS) - set(USUAL_METHODS)) if strangers else ():
             rows.append(_shortlisted(folder / "g", probes, method, true) | {"set": name})

@@ -117,7 +117,10 @@ def test_the_largest_template_does_not_overflow(backend):
 
 @settings(max_examples=12)
 @given(
-    seeds, st.sampled_from([0, 1, 130]), st.sampled_from([0, 1, 300, 513, 1100]), st.integers(1, 3)
+    seeds,
+    st.sampled_from([0, 1, 131, 130]),
+    st.sampled_from([0, 1, 300, 513, 1100]),
+    st.integers(1, 3),
 )
 def test_screen(backend, seed, count, rows, vectors):
     random, size = np.random.default_rng(seed), 64 * vectors
@@ -128,6 +131,9 @@ def test_screen(backend, seed, count, rows, vectors):
     grid, levels = noise(rows + 2), random.integers(0, LEVELS, rows, np.uint8)
     patterns = Patterns(noise(count), noise(count), noise(count))
     patterns.first[1::9], patterns.second[2::9], patterns.codes[3::9] = 0, 0, 255
+    # Couples that share all, or most, of their bits.
+    for array in (patterns.codes, patterns.first):
+        array[1::4], array[3::8, :50] = array[:-1:4], array[2:-1:8, :50]
     stages = np.array([patterns.first, patterns.second])
     taken = np.bitwise_count(stages).sum(axis=2, dtype=int)[..., None]
     cuts = taken / 2 - random.uniform(-0.2, 1, (2, count, LEVELS)) * np.sqrt(taken)

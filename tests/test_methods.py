@@ -5,7 +5,7 @@ import pytest
 from helpers import cli, pair_set, part, people
 
 import gpuiris
-from gpuiris.jobs.recall import wilson_interval
+from gpuiris.jobs.recall import audited_rows, wilson_interval
 from gpuiris.methods.cascade.screen import Layout
 from gpuiris.scores import Scoring
 from gpuiris.templates import Geometry
@@ -111,10 +111,9 @@ def test_the_dial_and_the_estimates_tell_the_truth(here):
     kept, _ = recall(probes, "bloom")
     audit = gpuiris.identify("g", probes, method="bloom", audit=5000).summary["audit"]
     assert kept < 0.98 and audit["recall"] == kept and audit["probes"] == 3000
-    low, high = gpuiris.identify("g", probes, method="bloom", audit=400).summary["audit"][
-        "interval"
-    ]
-    assert low < kept < high
+    audit = gpuiris.identify("g", probes, method="bloom", audit=400).summary["audit"]
+    assert audit["recall"] == recall(part(probes, audited_rows(400, 0, 3000)), "bloom")[0]
+    assert audit["interval"] == wilson_interval(audit["found"], audit["matches"])
     assert wilson_interval(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)
 
 

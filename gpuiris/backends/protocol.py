@@ -75,7 +75,10 @@ class Descent(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Patterns:
     """Probes laid on a grid, as uint8 (Q, a multiple of `GRID_ALIGNMENT`): their `codes`, and the
-    bits that each stage compares. `first` has at most `MAX_CHOSEN_BITS` in a row."""
+    bits that each stage compares. `first` has at most `MAX_CHOSEN_BITS` in a row.
+
+    Patterns 2i and 2i + 1 are a *couple*. What both compare in stage one may be counted only once.
+    """
 
     codes: Array
     first: Array

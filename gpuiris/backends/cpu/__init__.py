@@ -2,7 +2,7 @@
 
 import math
 import threading
-from weakref import WeakKeyDictionary
+import weakref
 
 import numpy as np
 
@@ -33,7 +33,7 @@ MIN_SLICED_PROBES, MIN_SLICED_ROWS = 8, 100
 MIN_TILED_NODES = 128  # fewer do not repay laying out the roots
 MAX_TILE_POSITIONS = 1 << 18
 TERM_BYTES = 1 << 27
-RUN_BYTES = 1 << 22  # of grid codes that one call of the screen slices
+RUN_BYTES = 1 << 21  # of grid codes that one call of the screen slices
 
 
 def _flat(packed: Array) -> Array:
@@ -46,15 +46,14 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self.description = f"Numba, {usable_cores()} threads, {8 * BYTES}-bit vectors"
-        self._terms: WeakKeyDictionary[Patterns, tuple[Array, Array]] = WeakKeyDictionary()
         self._scratch = threading.local()
 
-    def _reused(self, shape: tuple[int, ...]) -> Array:
+    def _reused(self, name: str, shape: tuple[int, ...]) -> Array:
         """This thread's uint32 scratch. Fresh memory would cost more to clear than to fill."""
         size = math.prod(shape)
-        if len(getattr(self._scratch, "words", ())) < size:
-            self._scratch.words = np.empty(size, np.uint32)
-        words: Array = self._scratch.words[:size].reshape(shape)
+        if len(getattr(self._scratch, name, ())) <= size:
+            setattr(self._scratch, name, np.empty(size + size // 8 + 1, np.uint32))
+        words: Array = getattr(self._scratch, name)[:size].reshape(shape)
         return words
 
     def _tile_jobs(self, probes: int, rows: int, most: int) -> list[tuple[slice, slice]]:
@@ -149,7 +148,7 @@ class CpuBackend:
         layout: bound.Layout,
     ) -> Array:
         geometry, shifts = scoring.geometry, scoring.shifts
-        terms = self._reused((len(probes), 3, 2 * geometry.bits + slicing.BLOCK))
+        terms = self._reused("bound", (len(probes), 3, 2 * geometry.bits + slicing.BLOCK))
         ends = np.zeros((len(probes), 3, -(-geometry.rows // layout.band_rows) + 1), np.int64)
         cores = np.empty((len(probes), -(-geometry.code_bytes // BYTES) * BYTES), np.uint8)
 
@@ -201,17 +200,25 @@ class CpuBackend:
         return marks
 
     def _screen_terms(self, patterns: Patterns) -> tuple[Array, Array]:
-        if patterns not in self._terms:
-            starts = screen.term_starts(patterns.codes, patterns.first)
-            terms = np.empty(starts[-1] * slicing.BLOCK, np.uint32)
+        """The terms and their lists' starts, kept while the same patterns come again."""
+        latest = getattr(self._scratch, "latest", None)
+        if latest and latest[0]() is patterns:
+            return latest[1], latest[2]
+        words = [frozen(array).view(np.int64) for array in (patterns.codes, patterns.first)]
+        couples = -(-len(patterns.codes) // 2)
+        starts = np.zeros(3 * couples + 1, np.int64)
 
-            def work(some: slice) -> None:
-                words = (frozen(a[some]).view(np.int64) for a in (patterns.codes, patterns.first))
-                screen.list_terms(*words, starts[some.start :], terms)
+        def lists(some: slice) -> tuple[Array, ...]:
+            own = (array[2 * some.start : 2 * some.stop] for array in words)
+            return *own, starts[3 * some.start : 3 * some.stop + 1]
 
-            parallel(work, shares(len(patterns.codes), 64))
-            self._terms[patterns] = terms, starts
-        return self._terms[patterns]
+        parts = [lists(some) for some in shares(couples, 32)]
+        parallel(lambda part: screen.count_terms(*part[:2], part[2][1:]), parts)
+        self._scratch.latest = None
+        terms = self._reused("screen", (starts.cumsum(out=starts)[-1],))
+        parallel(lambda part: screen.list_terms(*part, terms), parts)
+        self._scratch.latest = weakref.ref(patterns), terms, starts
+        return terms, starts
 
     def screen(self, patterns: Patterns, grid: Array, levels: Array, cuts: Array) -> Array:
         size, (terms, starts) = grid.shape[1], self._screen_terms(patterns)
@@ -219,17 +226,18 @@ class CpuBackend:
         order, places = np.argsort(levels, kind="stable"), frozen(np.arange(8 * size) * BYTES)
 
         def work(job: tuple[slice, slice]) -> Array:
-            some, run = job
+            couples, run = job
+            some = slice(2 * couples.start, 2 * couples.stop)
             taken = order[run.start * LANES : run.stop * LANES]
             found = screen.screen_run(
                 terms,
-                starts[some.start : some.stop + 1],
+                starts[3 * couples.start : 3 * couples.stop + 1],
                 *(frozen(array[some]) for array in own),
                 frozen(gather(grid, taken)),
                 levels[taken],
                 places,
                 slicing.new_planes((run.stop - run.start) * (8 * size + 2 + LEVELS)),
-                slicing.new_planes(2 * slicing.COUNT_PLANES),
+                slicing.new_planes(3 * slicing.COUNT_PLANES),
                 slicing.new_squares(),
             )
             found[:, 0] += some.start
@@ -237,7 +245,7 @@ class CpuBackend:
             return found
 
         most = max(1, RUN_BYTES // (LANES * size))
-        jobs = self._tile_jobs(len(patterns.codes), len(levels), most)
+        jobs = self._tile_jobs(len(starts) // 3, len(levels), most)
         return np.concatenate([np.empty((0, 3), np.int32), *parallel(work, jobs)]).T
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:

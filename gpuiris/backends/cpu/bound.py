@@ -191,9 +191,10 @@ def mark_tile(
                     weight, last = kind >> 1, ends[probe, kind, band + 1]
                     own = sums + ((probe - first) * shifts + (kind != FULL)) * number
                     for block in range(ends[probe, kind, band], last, MAX_BLOCKS):
-                        blocks, offsets = min(MAX_BLOCKS, last - block), listed + 4 * BLOCK * block
+                        length = BLOCK * min(MAX_BLOCKS, last - block)
+                        offsets = listed + 4 * BLOCK * block
                         for step in range(1 if kind == FULL else shifts - 1):
-                            slicing.count(tile + step * POSITION, offsets, blocks, zero, counted)
+                            slicing.count(tile + step * POSITION, offsets, length, zero, counted)
                             target = own + step * number + weight * BYTES
                             slicing.accumulate(target, counted, width - weight)
         for probe in group:

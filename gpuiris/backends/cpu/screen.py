@@ -1,43 +1,110 @@
-"""The cascade's screen: stage one on bit-sliced tiles, stage two by population counts."""
+"""The cascade's screen: stage one on bit-sliced tiles, stage two by population counts.
+
+Stage one takes the patterns in couples. Each couple has three lists of terms: the bits that both
+compare with the same value, which are counted once; and what is left of each.
+"""
 
 import numpy as np
 
 from gpuiris.backends.cpu import slicing
 from gpuiris.backends.cpu import vectors as v
-from gpuiris.backends.cpu.slicing import BLOCK, COUNT_PLANES
-from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, kernel
-from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS
-from gpuiris.templates import Array, count_bits
+from gpuiris.backends.cpu.slicing import COUNT_PLANES, SHORT
+from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, helper, kernel
+from gpuiris.backends.protocol import LEVELS
+from gpuiris.templates import Array
 
 TERM_BYTES = 1 << 18  # of patterns' terms that stay in the L2 cache while every tile passes
-SIGN = (COUNT_PLANES - 1) * BYTES
+NUMBER = COUNT_PLANES * BYTES
 
 
-def term_starts(codes: Array, chosen: Array) -> Array:
-    """The block of terms that each pattern starts at, and the end of the last."""
-    longer = np.maximum(count_bits(chosen & codes), count_bits(chosen & ~codes))
-    return np.concatenate([[0], np.cumsum(-(-2 * longer // BLOCK))])
+@helper
+def _split(codes: Array, chosen: Array, couple: int, lists: Array) -> None:
+    """Fill `lists` (3, 2, words) with each list's zeros and ones. A last odd pattern is doubled."""
+    one, other = 2 * couple, min(2 * couple + 1, len(codes) - 1)
+    for word in range(codes.shape[1]):
+        a, b = codes[one, word], codes[other, word]
+        shared = chosen[one, word] & chosen[other, word] & ~(a ^ b)
+        only_a, only_b = chosen[one, word] ^ shared, chosen[other, word] ^ shared
+        lists[0, 0, word], lists[0, 1, word] = shared & ~a, shared & a
+        lists[1, 0, word], lists[1, 1, word] = only_a & ~a, only_a & a
+        lists[2, 0, word], lists[2, 1, word] = only_b & ~b, only_b & b
+
+
+@kernel
+def count_terms(codes: Array, chosen: Array, lengths: Array) -> None:
+    """Fill `lengths`, three for each couple."""
+    lists = np.empty((3, 2, codes.shape[1]), np.int64)
+    for couple in range(len(lengths) // 3):
+        _split(codes, chosen, couple, lists)
+        for kind in range(3):
+            zeros = ones = 0
+            for word in range(codes.shape[1]):
+                zeros += v.word_ones(lists[kind, 0, word])
+                ones += v.word_ones(lists[kind, 1, word])
+            lengths[3 * couple + kind] = (2 * max(zeros, ones) + SHORT - 1) // SHORT * SHORT
 
 
 @kernel
 def list_terms(codes: Array, chosen: Array, starts: Array, terms: Array) -> None:
-    """Fill `terms` with each pattern's planes for `slicing.count`.
+    """Fill `terms` with each list's planes for `slicing.count`.
 
-    A chosen zero differs where its plane is set, and a chosen one where it is not. The shorter
-    of the two lists is filled with the planes that follow the grid's: all zeros, then all ones.
+    A chosen zero differs where its plane is set, and a chosen one where it is not. The fewer of
+    the two are filled up with the planes that follow the grid's: all zeros, then all ones.
     """
-    for pattern in range(len(codes)):
-        for value in range(2):
-            at = starts[pattern] * BLOCK + value
-            for word in range(codes.shape[1]):
-                bits = chosen[pattern, word] & (codes[pattern, word] ^ (value - 1))
-                while bits:
-                    terms[at] = (64 * word + v.trailing_zeros(bits)) * BYTES
-                    bits &= bits - 1
-                    at += 2
-            while at < starts[pattern + 1] * BLOCK:
-                terms[at] = (64 * codes.shape[1] + value) * BYTES
-                at += 2
+    words = codes.shape[1]
+    lists, planes = np.empty((3, 2, words), np.int64), np.empty((2, 64 * words + SHORT), np.int64)
+    for couple in range(len(starts) // 3):
+        _split(codes, chosen, couple, lists)
+        for kind in range(3):
+            first, stop = starts[3 * couple + kind], starts[3 * couple + kind + 1]
+            for value in range(2):
+                own = at = v.address(planes) + value * planes.strides[0]
+                for word in range(words):
+                    bits = lists[kind, value, word]
+                    end = at + 8 * v.word_ones(bits)
+                    # Six at a time, whether they are there or not, spares a mispredicted branch.
+                    while True:
+                        for _ in range(6):
+                            v.store_word(at, 64 * word + v.trailing_zeros(bits))
+                            bits, at = bits & bits - 1, at + 8
+                        if not bits:
+                            break
+                    at = end
+                for spare in range(at, own + 4 * (stop - first), 8):
+                    v.store_word(spare, 64 * words + value)
+            for term in range((stop - first) // 2):
+                both = (planes[0, term] | planes[1, term] << 32) * BYTES
+                v.store_word(v.address(terms) + 4 * first + 8 * term, both)
+
+
+@helper
+def _first_stage(
+    tile: int,
+    lanes: int,
+    levels: range,
+    terms: int,
+    starts: Array,
+    cuts: Array,
+    numbers: int,
+    marks: Array,
+) -> None:
+    """Write a vector at the start of each pattern's row of `marks`. `lanes` addresses a plane for
+    each level, and `numbers` a zero and room for two more."""
+    shared, counted = numbers + NUMBER, numbers + 2 * NUMBER
+    for number in range(len(starts) - 1):
+        kind, pattern = number % 3, number // 3 * 2 + number % 3 - 1
+        offsets, length = terms + 4 * starts[number], starts[number + 1] - starts[number]
+        start, out = (shared, counted) if kind else (numbers, shared)
+        slicing.count(tile, offsets, length, start, out)
+        if kind and pattern < len(cuts):
+            passed = v.splat(0)
+            for level in levels:
+                own, above = (
+                    v.load(lanes + level * BYTES),
+                    slicing.exceeds(out, cuts[pattern, level]),
+                )
+                passed = v.either(passed, v.differ(own, v.both(own, above)))
+            v.store(v.address(marks) + pattern * marks.strides[0], passed)
 
 
 @kernel
@@ -62,8 +129,7 @@ def screen_run(
     """
     size, tiles = codes.shape[1], (len(codes) + LANES - 1) // LANES
     tile_planes = 8 * size + 2 + LEVELS
-    base, start = v.address(planes), v.address(numbers)
-    counted = start + COUNT_PLANES * BYTES
+    base = v.address(planes)
     for tile in range(tiles):
         first = tile * tile_planes
         slicing.slice_tile(
@@ -71,34 +137,27 @@ def screen_run(
         )
         planes[first + 8 * size + 1] = -1
         for lane in range(min(LANES, len(codes) - tile * LANES)):
-            planes[first + 8 * size + 2 + levels[tile * LANES + lane], lane >> 6] |= 1 << (
-                lane & 63
-            )
-    group = max(1, TERM_BYTES * len(cuts) // max(1, 4 * BLOCK * (starts[-1] - starts[0])))
-    marks = np.empty((min(group, len(cuts)), tiles * WORDS), np.int64)
+            level = levels[tile * LANES + lane]
+            planes[first + 8 * size + 2 + level, lane >> 6] |= 1 << (lane & 63)
+    couples = max(1, TERM_BYTES * (len(starts) // 3) // max(1, 4 * (starts[-1] - starts[0])))
+    marks = np.empty((min(2 * couples, len(cuts)), tiles * WORDS), np.int64)
     found, count = np.empty((1024, 3), np.int32), 0
-    for first in range(0, len(cuts), group):
-        last = min(first + group, len(cuts))
+    for first in range(0, len(cuts), 2 * couples):
+        last = min(first + 2 * couples, len(cuts))
+        lists = starts[first // 2 * 3 : (last + 1) // 2 * 3 + 1]
         for tile in range(tiles):
             own = base + tile * tile_planes * BYTES
-            lowest, highest = levels[tile * LANES], levels[min(len(codes), (tile + 1) * LANES) - 1]
-            present = v.splat(0)
-            for level in range(lowest, highest + 1):
-                present = v.either(present, v.load(own + (8 * size + 2 + level) * BYTES))
-            for pattern in range(first, last):
-                # The count starts so that its top bit is set once it passes the cut-off.
-                slicing.fill(start, COUNT_PLANES, MAX_CHOSEN_BITS - cuts[pattern, lowest])
-                for level in range(lowest + 1, highest + 1):
-                    lanes = v.load(own + (8 * size + 2 + level) * BYTES)
-                    value = MAX_CHOSEN_BITS - cuts[pattern, level]
-                    for plane in range(COUNT_PLANES):
-                        old = v.load(start + plane * BYTES)
-                        change = v.both(lanes, v.differ(old, v.splat(-((value >> plane) & 1))))
-                        v.store(start + plane * BYTES, v.differ(old, change))
-                offsets = v.address(terms) + 4 * BLOCK * starts[pattern]
-                slicing.count(own, offsets, starts[pattern + 1] - starts[pattern], start, counted)
-                passed = v.differ(present, v.both(present, v.load(counted + SIGN)))
-                v.store(v.address(marks) + ((pattern - first) * tiles + tile) * BYTES, passed)
+            held = range(levels[tile * LANES], levels[min(len(codes), (tile + 1) * LANES) - 1] + 1)
+            _first_stage(
+                own,
+                own + (8 * size + 2) * BYTES,
+                held,
+                v.address(terms),
+                lists,
+                cuts[first:last],
+                v.address(numbers),
+                marks[:, tile * WORDS :],
+            )
         listed = slicing.marked_pairs(marks[: last - first])
         if count + listed.shape[1] > len(found):
             room = np.empty((count + listed.shape[1], 3), np.int32)

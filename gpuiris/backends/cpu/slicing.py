@@ -24,7 +24,7 @@ from gpuiris.backends.cpu.vectors import (
 )
 from gpuiris.templates import Array
 
-BLOCK = 64  # planes that one pass of the adder tree takes
+BLOCK, SHORT = 64, 16  # planes that one pass of the adder tree takes, and a pass at the end
 COUNT_PLANES = 12
 MAX_BLOCKS = (1 << COUNT_PLANES) // BLOCK - 1
 
@@ -44,46 +44,62 @@ def _full_add(builder: Any, a: Any, b: Any, c: Any, invert: bool = False) -> tup
     return builder.xor(odd, a), builder.or_(builder.and_(b, c), builder.and_(odd, a))
 
 
+def _add_block(builder: Any, base: Any, offsets: Any, size: int, slots: list[Any]) -> None:
+    """Add `size` planes, a power of two, to the number in `slots`."""
+    sums = [builder.load(slot) for slot in slots]
+
+    def two_planes(place: int) -> list[Any]:
+        pair = v.emit_load(builder, builder.add(offsets, I64(4 * place)), I64)
+        halves = builder.and_(pair, I64(0xFFFFFFFF)), builder.lshr(pair, I64(32))
+        return [v.emit_load(builder, builder.add(base, offset)) for offset in halves]
+
+    def carry_of(first: int, level: int) -> Any:
+        """Add 2^level planes; return the carry of that weight."""
+        if level == 2:
+            # Three planes meet before the running sum does, which halves its chain of latency.
+            a, b, c, d = *two_planes(first), *two_planes(first + 2)
+            low, one = _full_add(builder, a, c, b, invert=True)
+            sums[0], other = _full_add(builder, low, sums[0], d, invert=True)
+        else:
+            one, other = (carry_of(first + (half << level - 1), level - 1) for half in (0, 1))
+        sums[level - 1], carry = _full_add(builder, sums[level - 1], one, other)
+        return carry
+
+    depth = size.bit_length() - 1
+    carry = carry_of(0, depth)
+    for level in range(depth, COUNT_PLANES):
+        sums[level], carry = builder.xor(sums[level], carry), builder.and_(sums[level], carry)
+    for slot, value in zip(slots, sums, strict=True):
+        builder.store(value, slot)
+
+
 @primitive(types.none, v.word, v.word, v.word, v.word, v.word)
-def count(builder: Any, base: Any, offsets: Any, blocks: Any, start: Any, out: Any) -> None:
+def count(builder: Any, base: Any, offsets: Any, terms: Any, start: Any, out: Any) -> None:
     """Store at `out` the number at `start` plus a signed sum of planes, in `COUNT_PLANES` bits.
 
-    `offsets` addresses `blocks * BLOCK` uint32 byte offsets from `base`. The planes at even
-    places are added, and the complements of those at odd places.
+    `offsets` addresses uint32 byte offsets from `base`: `terms` of them, a multiple of `SHORT`.
+    The planes at even places are added, and the complements of those at odd places.
     """
     places = [I64(plane * BYTES) for plane in range(COUNT_PLANES)]
     slots = [cgutils.alloca_once(builder, REGISTER) for _ in places]
     for slot, place in zip(slots, places, strict=True):
         builder.store(v.emit_load(builder, builder.add(start, place)), slot)
-    with cgutils.for_range(builder, blocks) as loop:
-        block = builder.add(offsets, builder.mul(loop.index, I64(4 * BLOCK)))
-        sums = [builder.load(slot) for slot in slots]
-
-        def two_planes(place: int) -> list[Any]:
-            pair = v.emit_load(builder, builder.add(block, I64(4 * place)), I64)
-            halves = builder.and_(pair, I64(0xFFFFFFFF)), builder.lshr(pair, I64(32))
-            return [v.emit_load(builder, builder.add(base, offset)) for offset in halves]
-
-        def carry_of(first: int, level: int) -> Any:
-            """Add 2^level planes; return the carry of that weight."""
-            if level == 2:
-                # Three planes meet before the running sum does, which halves its chain of latency.
-                a, b, c, d = *two_planes(first), *two_planes(first + 2)
-                low, one = _full_add(builder, a, c, b, invert=True)
-                sums[0], other = _full_add(builder, low, sums[0], d, invert=True)
-            else:
-                one, other = (carry_of(first + (half << level - 1), level - 1) for half in (0, 1))
-            sums[level - 1], carry = _full_add(builder, sums[level - 1], one, other)
-            return carry
-
-        depth = BLOCK.bit_length() - 1
-        carry = carry_of(0, depth)
-        for level in range(depth, COUNT_PLANES):
-            sums[level], carry = builder.xor(sums[level], carry), builder.and_(sums[level], carry)
-        for slot, value in zip(slots, sums, strict=True):
-            builder.store(value, slot)
+    whole = builder.and_(terms, I64(-BLOCK))
+    for first, stop, size in ((I64(0), whole, BLOCK), (whole, terms, SHORT)):
+        with cgutils.for_range_slice(builder, first, stop, I64(size)) as (term, _):
+            _add_block(builder, base, builder.add(offsets, builder.mul(term, I64(4))), size, slots)
     for slot, place in zip(slots, places, strict=True):
         v.emit_store(builder, builder.add(out, place), builder.load(slot))
+
+
+@helper
+def exceeds(number: int, limit: int) -> v.Vector:
+    """The lanes in which a count is above `limit`, which is from -1 to below 2^COUNT_PLANES."""
+    above = v.splat(limit >> 63)
+    for plane in range(COUNT_PLANES):
+        own, clear = v.load(number + plane * BYTES), v.splat((max(limit, 0) >> plane & 1) - 1)
+        above = v.either(v.both(own, clear), v.both(above, v.either(own, clear)))
+    return above
 
 
 @helper

@@ -3,7 +3,8 @@
 The grid keeps evenly spaced columns. Shifts are taken in groups, with one pattern for each.
 Both stages compare some of the probe's bits at the group's middle shift. Stage one takes, from
 each *cell* of neighbouring grid columns in one row, the valid bit that holds longest as the probe
-turns. Stage two takes every bit that holds through all the group's shifts.
+turns. Groups come in couples, and a bit that holds through both is preferred: it is counted once
+for the two. Stage two takes every bit that holds through all the group's shifts.
 
 A byte of the grid holds eight rows of one column, so turning a probe only moves bytes.
 """
@@ -69,9 +70,10 @@ class Layout:
         return -(-used // GRID_ALIGNMENT) * GRID_ALIGNMENT
 
     def centres(self, scoring: Scoring) -> Array:
-        """Each group's middle shift. The outer ones lie at the limits, because a mate that is
-        turned too far matches there, and agrees far less a few shifts further in."""
-        return np.linspace(-scoring.reach, scoring.reach, self.groups).round().astype(int)
+        """Each group's middle shift. The outer two come first. They lie at the limits, because a
+        mate that is turned too far matches there, and agrees far less a few shifts further in."""
+        evenly = np.linspace(-scoring.reach, scoring.reach, self.groups)
+        return np.roll(evenly.round().astype(int), 1)
 
     def shifts(self, scoring: Scoring) -> Array:
         """(groups, shifts in each), some of them repeated."""
@@ -133,8 +135,13 @@ class Layout:
         around = offsets[:, None] + self.centres(scoring)
         places = self._places(geometry, around.ravel()).reshape(*around.shape, size)
         each = self.groups if group is None else 1
+        # With one group asked for, it is laid beside its mate, which is then dropped.
+        mates = np.minimum(np.arange(self.groups if group is None else 2) ^ 1, self.groups - 1)
         arrays = np.empty((3, len(probes), each, size), np.uint8)
-        lost = np.zeros((len(probes), each), np.int32)
+        lost, shared = np.zeros((2, len(probes), each), np.int32)
+
+        def counts(bits: Array) -> Array:
+            return count_bits(bits[:, :each].reshape(-1, bits.shape[-1])).reshape(-1, each)
 
         def lay_some(some: slice) -> None:
             stacks = _stacks(probes[some])
@@ -142,27 +149,34 @@ class Layout:
             turned = [
                 [stack.take(at, axis=1, mode="clip") for stack in stacks]
                 if group is None
-                else [stack[rows, at[group[some], None]] for stack in stacks]
+                else [
+                    stack[rows, at[(group[some, None] ^ [0, 1]) % self.groups]] for stack in stacks
+                ]
                 for at in places
             ]
             middle = turned[0][0]
             agreeing = [mask & ~(code ^ middle) for code, mask in turned]
             steady = list(accumulate(agreeing, np.bitwise_and))
-            first = self._choose(steady, geometry)
+            lasting = steady[length - 1 if length > 1 else -1]
+            common = lasting & lasting[:, mates] & ~(middle ^ middle[:, mates])
+            # The outer groups keep their own bits, which hold as long outward as inward.
+            common[np.s_[:, :2] if group is None else group[some] < 2] = 0
+            first = self._choose([*steady, common], geometry)
+            shared[some] = counts(first & common)
             for array, bits in zip(arrays, (middle, first, steady[length - 1]), strict=True):
-                array[some] = bits
+                array[some] = bits[:, :each]
             for (_, mask), agrees in zip(turned[1:length], agreeing[1:], strict=False):
                 # A chosen bit that differs at this shift costs two, and a masked one costs one.
                 both = np.concatenate([first & ~agrees, first & mask & ~agrees], axis=-1)
-                lost[some] = np.maximum(
-                    lost[some], count_bits(both.reshape(-1, 2 * size)).reshape(-1, each)
-                )
+                lost[some] = np.maximum(lost[some], counts(both))
 
         parallel(lay_some, spans(len(probes), max(1, (1 << 22) // max(places.size, geometry.bits))))
         patterns = Patterns(*arrays.reshape(3, -1, size))
         compared = np.array([count_bits(patterns.first), count_bits(patterns.second)])
         agreement = np.array([compared[0] - lost.ravel(), compared[1]])
-        return Laid(patterns, compared, agreement, np.repeat(probes.valid_bits, each))
+        return Laid(
+            patterns, compared, agreement, np.repeat(probes.valid_bits, each), shared.ravel()
+        )
 
 
 @dataclass(frozen=True)
@@ -178,6 +192,7 @@ class Laid:
     compared: Array
     agreement: Array
     valid_bits: Array
+    shared: Array  # of stage one's bits, with the other pattern of the couple
 
     def seen(self, differing: Array) -> Array:
         seen: Array = (self.compared - 2 * differing) / np.sqrt(np.maximum(self.compared, 1))

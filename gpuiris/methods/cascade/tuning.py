@@ -83,8 +83,7 @@ def _trial(
     from scipy.special import ndtr
 
     scoring = goal.scoring
-    shifts = layout.shifts(scoring)
-    group = np.searchsorted(shifts[:, -1], sample.hits.shift)
+    group = (layout.shifts(scoring) == sample.hits.shift[:, None, None]).any(axis=2).argmax(axis=1)
     laid = layout.lay(sample.originals, scoring, group)
     valid = sample.hits.valid[:, None]
     leads = least_lead(scoring, goal.threshold, valid), valid - 2 * sample.hits.differing[:, None]
@@ -102,24 +101,27 @@ def _trial(
     rest = np.where(
         screenable(needs, spreads, 1), layout.groups * first * stage_two + exact, SCANNED_BIT * bits
     )
-    cost = _least_cost(layout, scoring) + rest.mean(axis=0) @ LEVEL_WEIGHTS
+    counted = float((laid.compared[0] - laid.shared / 2).mean())
+    cost = _first_cost(layout, scoring, counted) + rest.mean(axis=0) @ LEVEL_WEIGHTS
     return vars(layout) | {"margins": margins.tolist(), "spreads": spreads.tolist(), "cost": cost}
 
 
-def _least_cost(layout: Layout, scoring: Scoring) -> float:
-    chosen = 0.9 * scoring.geometry.rows * layout.cells + 70
-    return layout.groups * (CHOSEN_BIT * chosen + GRID_BIT * layout.bits(scoring.geometry))
+def _first_cost(layout: Layout, scoring: Scoring, counted: float) -> float:
+    """Of stage one, where each pattern has `counted` bits to count."""
+    return layout.groups * (CHOSEN_BIT * (counted + 70) + GRID_BIT * layout.bits(scoring.geometry))
 
 
 def _climb(scoring: Scoring, threshold: float, cost: Callable[[Layout], float]) -> list[Layout]:
     """The layouts met on a way downhill from a first guess, the cheapest first."""
     geometry = scoring.geometry
     most = min(MAX_CHOSEN_BITS // geometry.rows, geometry.columns)
-    lengths = (16, 11, 8, 7, 6, 4, 3, 2, 1)
+    lengths = (11, 7, 5, 4, 3, 2, 1)
     axes = (
         sorted({round(most / 1.15**step) for step in range(20)} - {0}),
         [1, 2, 3, 4, 5, 6, 8],
-        sorted({-(-2 * scoring.reach // length) + 1 for length in lengths}),
+        sorted(
+            {min(4 * scoring.reach + 1, -(-2 * scoring.reach // n) // 2 * 2 + 2) for n in lengths}
+        ),
     )
     costs: dict[tuple[int, ...], float] = {}
 
@@ -131,7 +133,8 @@ def _climb(scoring: Scoring, threshold: float, cost: Callable[[Layout], float]) 
             inside = all(0 <= index < len(axis) for axis, index in zip(axes, place, strict=True))
             if place not in costs and inside:
                 own = layout(place)
-                hopeful = _least_cost(own, scoring) < min(costs.values(), default=np.inf)
+                least = _first_cost(own, scoring, 0.45 * geometry.rows * own.cells)
+                hopeful = least < min(costs.values(), default=np.inf)
                 if hopeful and own.cells * own.members <= geometry.columns:
                     costs[place] = cost(own)
 
