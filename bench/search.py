@@ -36,6 +36,8 @@ DIALS: list[tuple[str, dict[str, Any]]] = [
     ("bloom", FEW_TREES),
     ("bloom", {"options": {"share": 0.15}}),
 ]
+TOPS = [(method, {"top": 10}) for method in USUAL_METHODS]
+OTHERS = [(method, dict[str, Any]()) for method in METHODS if method not in USUAL_METHODS]
 SYNTHETIC: dict[str, dict[str, Any]] = {
     "hard 20x512": {"hard": True, "seed": 901},
     "clean 20x512": {"seed": 902},
@@ -103,15 +105,20 @@ def measure(
     gallery: Arrays,
     probes: Arrays,
     strangers: Callable[[int], Arrays] | None,
+    searches: list[tuple[str, dict[str, Any]]],
+    seconds: float = COMMAND_SECONDS,
 ) -> None:
+    """With `strangers`, some of `searches` are also timed as a command of about `seconds`."""
     size, rows = len(gallery["ids"]), []
     peer = [faiss_rate(gallery, probes)]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         gpuiris.enroll(folder / "g", gallery)
         true: set[tuple[Any, ...]] = set()
-        tops = [(method, {"top": 10}) for method in USUAL_METHODS]
-        for method, settings in [("exhaustive", {}), *(DIALS + tops if strangers else DIALS[::3])]:
+        for method, settings in [("exhaustive", {}), *searches]:
+            if method not in USUAL_METHODS:
+                rows.append({"set": name} | _shortlisted(folder / "g", probes, method, true))
+                continue
             # Calibrating, indexing and compiling happen once, and are timed apart.
             started = time.perf_counter()
             gpuiris.identify(folder / "g", _rows(probes, slice(16)), method=method, **settings)
@@ -129,7 +136,7 @@ def measure(
             }
             row["estimated_miss_rate"] = result.summary["estimated_misses"]["rate"]
             if strangers and (settings in ({}, FEW_TREES) or method == "exhaustive"):
-                count = int(COMMAND_SECONDS * rate / size)
+                count = int(seconds * rate / size)
                 batch = _rows(_joined(probes, strangers(count)), slice(count))
                 np.savez(folder / "batch.npz", **batch)
                 options = flags(method=method, output=folder / "h.csv", overwrite=True, **settings)
@@ -141,8 +148,6 @@ def measure(
                 row |= {"command_probes": count, "command_runs": runs}
                 row["command_pairs_per_second"] = statistics.median(runs)
             rows.append(row)
-        for method in sorted(set(METHODS) - set(USUAL_METHODS)) if strangers else ():
-            rows.append(_shortlisted(folder / "g", probes, method, true) | {"set": name})
     peer.append(faiss_rate(gallery, probes))
     record.add(
         set=name,
@@ -158,13 +163,12 @@ def measure(
 def main() -> None:
     record, paths, splice = real_data(__doc__, "search.json")
     for path in paths:
-        measure(record, path.stem, *real_set(path, splice))
+        measure(record, path.stem, *real_set(path, splice), DIALS + TOPS + OTHERS)
     for name, options in SYNTHETIC.items():
         count = DISTRACTORS if options.get("rows", 20) == 20 else DISTRACTORS // 4
         gallery = gpuiris.synth(count=count, duplicates=0, **options)
-        measure(
-            record, name, gallery, gpuiris.synth(count=4096, duplicates=0, visit=1, **options), None
-        )
+        probes = gpuiris.synth(count=4096, duplicates=0, visit=1, **options)
+        measure(record, name, gallery, probes, None, DIALS[::3])
 
 
 if __name__ == "__main__":
