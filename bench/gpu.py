@@ -1,4 +1,4 @@
-"""On a machine with a GPU: tuning, tests, compute-sanitizer and a benchmark, in eight minutes.
+"""On a machine with a GPU: tuning, tests, compute-sanitizer and a benchmark.
 
 Needs neither dask nor real data. Each stage has a time limit, and results are saved as they come.
 """
