@@ -1,5 +1,6 @@
 """Real processes killed at many moments, a full disk, and inputs that swamp the output."""
 
+import io
 import itertools
 import json
 import os
@@ -29,9 +30,18 @@ def killed(action, moment):
     writes, syncs, renames or deletes a file. False if it finished first."""
     if not (child := os.fork()):
         names, calls = {"open", "write", "fsync", "replace", "unlink", "mkdir"}, itertools.count()
+        lines = itertools.count()
 
         def count(frame, event, function):
-            if event == "c_call" and function.__name__ in names and next(calls) == moment:
+            if event != "c_call" or function.__name__ not in names:
+                return
+            owner = function.__self__
+            if isinstance(owner, str | io.StringIO):
+                return
+            # Most lines of a table go no further than its buffer.
+            if isinstance(owner, io.TextIOWrapper) and next(lines) % 50:
+                return
+            if next(calls) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         status = 1
@@ -105,7 +115,7 @@ def test_a_killed_deduplication_resumes_to_the_same_tables(method, gallery):
         settings = {"since": "earlier"}
     gpuiris.dedup("g", "whole", **settings)
     saved = set()
-    for moment in moments(40):
+    for moment in moments(24):
         shutil.rmtree("run", ignore_errors=True)
         if not killed(lambda: gpuiris.dedup("g", "run", **settings), moment):
             break

@@ -8,9 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from conftest import ROOT, need
-from helpers import cli
+from helpers import cli, contents
 
 LAYERS = [
     {"errors", "version"},
@@ -48,20 +47,20 @@ def test_imports_point_down():
                 assert other == own or height[other] < height[own], (path, node.module)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout(source, here):
+def test_installed_outside_the_checkout_from_a_wheel_and_from_git(here):
     need(shutil.which("git"), "git")
     shutil.copytree(ROOT, "copy", ignore=shutil.ignore_patterns(".*", "__pycache__", "demo"))
     pip = [sys.executable, "-m", "pip", "-q"]
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "./copy")
-        target = next(here.glob("*.whl"))
-    else:
-        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for command in (["init"], ["add", "."], [*author, "commit", "-m", "copy"]):
-            run("git", *command, cwd="copy")
-        target = f"git+file://{here}/copy"
-    run(*pip, "install", "--no-deps", "--target", "site", target)
+    run(*pip, "wheel", "--no-deps", "./copy")
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "copy"]):
+        run("git", *command, cwd="copy")
+    files = []
+    for source in (next(here.glob("*.whl")), f"git+file://{here}/copy"):
+        shutil.rmtree("site", ignore_errors=True)
+        run(*pip, "install", "--no-deps", "--no-compile", "--target", "site", source)
+        files.append(contents("site/gpuiris") | contents("site/bin"))
+    assert files[0] == files[1]
     shutil.rmtree("copy")
     installed = {"env": os.environ | {"PYTHONPATH": str(here / "site")}}
     script = (
