@@ -31,27 +31,28 @@ RARE_LEVELS = 3  # these hold the heaviest hundredth of the masks
 TURNED_OVERLAP = 0.97  # allows for a shift
 
 
-def _stacked(packed: Array, columns: int) -> Array:
-    """Codes or masks as (N, bands * columns + 1): a byte for each column of eight rows, then 0."""
+def _stacked(packed: Array) -> Array:
+    """Codes or masks with a byte for each column of a band of eight rows, and then a zero.
+
+    The bytes run by the column's bit in a packed byte, then by band, then by that byte.
+    """
     count, rows, row_bytes = packed.shape
-    bands = -(-rows // 8)
-    squares = np.zeros((count, bands, row_bytes, 8), np.uint8)
+    layers = np.zeros((8, count, -(-rows // 8), row_bytes), np.uint8)
     for digit in range(min(8, rows)):
         layer = packed[:, digit::8]
-        squares[:, : layer.shape[1], :, digit] = layer
-    # Each word is a matrix of 8 x 8 bits, which three exchanges transpose.
-    words = squares.view("<u8")
-    for step, pattern in ((7, 0x00AA00AA00AA00AA), (14, 0x0000CCCC0000CCCC), (28, 0xF0F0F0F0)):
-        moved = (words ^ words >> step) & pattern
-        words ^= moved ^ moved << step
-    stack = np.zeros((count, bands * columns + 1), np.uint8)
-    turned = words.byteswap().view(np.uint8).reshape(count, bands, -1)
-    stack[:, :-1] = turned[..., :columns].reshape(count, -1)
-    return stack
+        layers[digit, :, : layer.shape[1]] = layer
+    # The eight layers' bytes in one place are a matrix of bits, which three exchanges transpose.
+    for step, pattern in ((1, 0x55), (2, 0x33), (4, 0x0F)):
+        low, high = layers.reshape(4 // step, 2, -1).swapaxes(0, 1)
+        moved = (low >> step ^ high) & pattern
+        high ^= moved
+        low ^= moved * (1 << step)  # NumPy multiplies bytes faster than it shifts them left
+    zero = np.zeros((count, 1), np.uint8)
+    return np.concatenate([*layers.reshape(8, count, -1), zero], axis=1)
 
 
 def _stacks(templates: Templates) -> list[Array]:
-    return [_stacked(bits, templates.columns) for bits in (templates.codes, templates.masks)]
+    return [_stacked(bits) for bits in (templates.codes, templates.masks)]
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,9 @@ class Layout:
         total, bands = self.cells * self.members, -(-geometry.rows // 8)
         columns = (np.arange(total) * geometry.columns // total).reshape(self.cells, -1).T
         turned = (columns[:, None, :] - shifts[:, None, None, None]) % geometry.columns
-        places = np.full((len(shifts), self.size(geometry)), bands * geometry.columns)
-        starts = geometry.columns * np.arange(bands)[:, None]
-        places[:, : bands * total] = (turned + starts).reshape(len(shifts), -1)
+        places = np.full((len(shifts), self.size(geometry)), 8 * bands * geometry.row_bytes)
+        starts = ((7 - turned % 8) * bands + np.arange(bands)[:, None]) * geometry.row_bytes
+        places[:, : bands * total] = (starts + turned // 8).reshape(len(shifts), -1)
         return places
 
     def grid(self, templates: Templates) -> dict[str, Array]:
@@ -134,25 +135,19 @@ class Layout:
         offsets, size = Scoring(geometry, max(1, length // 2)).shifts, self.size(geometry)
         around = offsets[:, None] + self.centres(scoring)
         places = self._places(geometry, around.ravel()).reshape(*around.shape, size)
-        each = self.groups if group is None else 1
-        # With one group asked for, it is laid beside its mate, which is then dropped.
-        mates = np.minimum(np.arange(self.groups if group is None else 2) ^ 1, self.groups - 1)
+        every, each = np.arange(self.groups), self.groups if group is None else 1
         arrays = np.empty((3, len(probes), each, size), np.uint8)
         lost, shared = np.zeros((2, len(probes), each), np.int32)
 
         def counts(bits: Array) -> Array:
             return count_bits(bits[:, :each].reshape(-1, bits.shape[-1])).reshape(-1, each)
 
-        def lay_some(some: slice) -> None:
+        def lay_some(job: tuple[Array, Array]) -> None:
+            some, groups = job
             stacks = _stacks(probes[some])
-            rows = np.arange(len(stacks[0]))[:, None, None]
+            mates = np.minimum(np.arange(len(groups)) ^ 1, len(groups) - 1)
             turned = [
-                [stack.take(at, axis=1, mode="clip") for stack in stacks]
-                if group is None
-                else [
-                    stack[rows, at[(group[some, None] ^ [0, 1]) % self.groups]] for stack in stacks
-                ]
-                for at in places
+                [stack.take(at[groups], axis=1, mode="clip") for stack in stacks] for at in places
             ]
             middle = turned[0][0]
             agreeing = [mask & ~(code ^ middle) for code, mask in turned]
@@ -160,7 +155,7 @@ class Layout:
             lasting = steady[length - 1 if length > 1 else -1]
             common = lasting & lasting[:, mates] & ~(middle ^ middle[:, mates])
             # The outer groups keep their own bits, which hold as long outward as inward.
-            common[np.s_[:, :2] if group is None else group[some] < 2] = 0
+            common[:, groups < 2] = 0
             first = self._choose([*steady, common], geometry)
             shared[some] = counts(first & common)
             for array, bits in zip(arrays, (middle, first, steady[length - 1]), strict=True):
@@ -170,7 +165,15 @@ class Layout:
                 both = np.concatenate([first & ~agrees, first & mask & ~agrees], axis=-1)
                 lost[some] = np.maximum(lost[some], counts(both))
 
-        parallel(lay_some, spans(len(probes), max(1, (1 << 22) // max(places.size, geometry.bits))))
+        if group is None:
+            kinds = [(np.arange(len(probes)), every)]
+        else:  # each is laid beside its mate, which is then dropped
+            kinds = [(np.flatnonzero(group == g), np.minimum([g, g ^ 1], every[-1])) for g in every]
+        jobs = []
+        for rows, groups in kinds:
+            most = max(1, (1 << 22) // max(places[:, groups].size, geometry.bits))
+            jobs += [(rows[some], groups) for some in spans(len(rows), most)]
+        parallel(lay_some, jobs)
         patterns = Patterns(*arrays.reshape(3, -1, size))
         compared = np.array([count_bits(patterns.first), count_bits(patterns.second)])
         agreement = np.array([compared[0] - lost.ravel(), compared[1]])
