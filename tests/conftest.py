@@ -14,6 +14,8 @@ _kernels = b"".join(map(Path.read_bytes, sorted(ROOT.glob("gpuiris/backends/**/*
 _cache = Path(tempfile.gettempdir(), f"gpuiris-numba-{os.getuid()}-{zlib.crc32(_kernels):x}")
 os.environ["NUMBA_CACHE_DIR"] = str(_cache)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+# Idle threads that spin would take the cores from the tests beside them.
+os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck

@@ -195,20 +195,21 @@ def test_a_resumed_run_drops_removed_records_and_checks_its_parts(gallery, monke
     assert tables("run") == tables("whole")
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_signals_to_the_command(stop, here, small_segments):
+def test_signals_to_the_command(here, small_segments):
+    def interruptible():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     gpuiris.enroll("g", people(9000, duplicates=0.1))
-    process = hurried(
-        "dedup", "g", "-o", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
-    wait_for(lambda: parts_saved("run/checkpoint") >= 3, process)
-    process.send_signal(stop)
-    message = process.communicate(timeout=20)[1]
-    assert (
-        process.returncode and "Traceback" not in message and not Path("run/summary.json").exists()
-    )
-    assert ("--resume" in message) == (stop != signal.SIGKILL)
-    assert "--resume" in cli("dedup", "g", "-o", "run", ok=False).stderr
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+        saved = parts_saved("run/checkpoint")
+        process = hurried("dedup", "g", "-o", "run", "--resume", preexec_fn=interruptible)
+        wait_for(lambda before=saved: parts_saved("run/checkpoint") >= before + 3, process)
+        process.send_signal(stop)
+        message = process.communicate(timeout=20)[1]
+        assert process.returncode and "Traceback" not in message
+        assert not Path("run/summary.json").exists()
+        assert ("--resume" in message) == (stop != signal.SIGKILL)
+        assert "--resume" in cli("dedup", "g", "-o", "run", ok=False).stderr
     cli("dedup", "g", "-o", "run", "--resume")
     gpuiris.dedup("g", "whole")
     assert tables("run") == tables("whole")
