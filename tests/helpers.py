@@ -75,7 +75,7 @@ def wait_for(condition, *processes, seconds=120):
         assert time.monotonic() < deadline
         for process in processes:
             assert process.poll() is None, process.stderr and process.stderr.read()
-        time.sleep(0.005)
+        time.sleep(0.02)
 
 
 def parts_saved(folder):

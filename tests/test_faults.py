@@ -115,7 +115,7 @@ def test_a_killed_deduplication_resumes_to_the_same_tables(method, gallery):
         settings = {"since": "earlier"}
     gpuiris.dedup("g", "whole", **settings)
     saved = set()
-    for moment in moments(24):
+    for moment in moments(40):
         shutil.rmtree("run", ignore_errors=True)
         if not killed(lambda: gpuiris.dedup("g", "run", **settings), moment):
             break
