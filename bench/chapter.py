@@ -23,7 +23,7 @@ DIALS: dict[str, list[str]] = {
     "wavelet": [f"residual={x}" for x in (1.2, 1.25, 1.28, 1.3, 1.32, 1.34, 1.36, 1.38, 1.4)],
     "kmeans": [f"share={x}" for x in (0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)],
     "bwt": [f"share={x / 10}" for x in range(2, 10)],
-    "bloom": [f"selected={n}" for n in (2, 8, 64)] + ["leaves=2,share=0.1", "leaves=2,share=1"],
+    "bloom": [f"selected={n}" for n in (2, 8, 64)] + ["leaves=2,selected=13", "leaves=2,share=1"],
     "cascade": [f"recall={x}" for x in (0.9, 0.999)],
 }
 SETS: dict[str, dict[str, Any]] = {
