@@ -114,6 +114,21 @@ def test_a_local_cluster_survives_a_kill(victim, gallery):
     assert tables("run") == tables("whole")
 
 
+def test_a_worker_lost_at_the_start_is_not_waited_for(here, monkeypatch, caplog):
+    class Losing(cluster.SpecCluster):
+        def __enter__(self):
+            self.sync(self.workers[0].close)
+            wait_for(lambda: len(self.scheduler.workers) == 1)
+            return super().__enter__()
+
+    monkeypatch.setattr(cluster, "usable_cores", lambda: 2)
+    monkeypatch.setattr(cluster, "SpecCluster", Losing)
+    gpuiris.enroll("g", people(300, duplicates=0.1))
+    pairs = list(gpuiris.dedup("g", workers=2).pairs)
+    assert pairs and pairs == list(gpuiris.dedup("g").pairs)
+    assert "Only 1 of 2 workers" in caplog.text
+
+
 def test_a_local_cluster_is_private(here):
     gpuiris.enroll("g", people(50))
     plan = Plan.make(gpuiris.Gallery("g"), gpuiris.Settings(workers=2))

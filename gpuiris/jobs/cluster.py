@@ -209,7 +209,9 @@ def _local_client(stack: ExitStack, wanted: int, backend: str) -> Client:
     cluster = SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
     stack.enter_context(cluster)
     client: Client = stack.enter_context(Client(cluster, set_as_default=False))
-    client.wait_for_workers(len(workers))
+    # Every worker has joined by now. dask does not replace one that then loses its connection.
+    if (joined := len(client.nthreads())) < len(workers):
+        log.warning(f"Only {joined} of {len(workers)} workers stayed up.")
     return client
 
 
