@@ -2,6 +2,7 @@
 
 import logging
 import os
+import ssl
 import tempfile
 import threading
 import time
@@ -181,6 +182,25 @@ def worker_environments(wanted: int, gpus: list[str], cores: int) -> list[dict[s
     ]
 
 
+class _Security(Security):
+    """Takes a connection that ends without TLS's goodbye as closed, which is how dask ends them.
+
+    OpenSSL's reply would fail, and newer Pythons blame that error on the thread's next read, from
+    a healthy connection (python/cpython#148594). dask's messages carry their own lengths.
+    """
+
+    @staticmethod
+    def _ignoring_eof(arguments: dict[str, Any]) -> dict[str, Any]:
+        arguments["ssl_context"].options |= getattr(ssl, "OP_IGNORE_UNEXPECTED_EOF", 0)
+        return arguments
+
+    def get_connection_args(self, role: str) -> dict[str, Any]:
+        return self._ignoring_eof(super().get_connection_args(role))
+
+    def get_listen_args(self, role: str) -> dict[str, Any]:
+        return self._ignoring_eof(super().get_listen_args(role))
+
+
 def _local_client(stack: ExitStack, wanted: int, backend: str) -> Client:
     """Workers on loopback, which accept only the TLS credentials that this process makes."""
     quiet: dict[str, Any] = {
@@ -189,7 +209,7 @@ def _local_client(stack: ExitStack, wanted: int, backend: str) -> Client:
     # dask's default makes malloc return memory at once, and each tile then faults it back in.
     trimming = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
     stack.enter_context(dask.config.set(quiet | trimming))
-    security = Security.temporary()
+    security = _Security.temporary()
     shared = {"host": LOOPBACK, "protocol": "tls", "security": security, "dashboard": False}
     shared["dashboard_address"] = f"{LOOPBACK}:0"
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuiris-"))
