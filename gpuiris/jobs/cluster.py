@@ -195,10 +195,10 @@ class _Security(Security):
         return arguments
 
     def get_connection_args(self, role: str) -> dict[str, Any]:
-        return self._ignoring_eof(super().get_connection_args(role))
+        return self._ignoring_eof(super().get_connection_args(role))  # type: ignore[no-untyped-call]
 
     def get_listen_args(self, role: str) -> dict[str, Any]:
-        return self._ignoring_eof(super().get_listen_args(role))
+        return self._ignoring_eof(super().get_listen_args(role))  # type: ignore[no-untyped-call]
 
 
 def _local_client(stack: ExitStack, wanted: int, backend: str) -> Client:
@@ -209,7 +209,7 @@ def _local_client(stack: ExitStack, wanted: int, backend: str) -> Client:
     # dask's default makes malloc return memory at once, and each tile then faults it back in.
     trimming = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
     stack.enter_context(dask.config.set(quiet | trimming))
-    security = _Security.temporary()
+    security = _Security.temporary()  # type: ignore[no-untyped-call]
     shared = {"host": LOOPBACK, "protocol": "tls", "security": security, "dashboard": False}
     shared["dashboard_address"] = f"{LOOPBACK}:0"
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuiris-"))
