@@ -1,4 +1,4 @@
-"""The tables of Proenca and Neves: gamma and tau over each method's dial, and break-even sizes."""
+"""Proenca and Neves's tables: gamma and tau over a method's parameter, and break-even sizes."""
 
 import argparse
 import tempfile
@@ -10,14 +10,14 @@ import numpy as np
 
 import gpuiris
 from bench.harness import RESULTS, Record, command
+from gpuiris.core.templates import Templates
 from gpuiris.evaluation.workload import pays_from
-from gpuiris.jobs.plan import Plan
-from gpuiris.jobs.tiles import Batch, search_tile
 from gpuiris.methods import METHODS
 from gpuiris.methods.shortlist import Shortlist
-from gpuiris.templates import Templates
+from gpuiris.search.setup import Setup
+from gpuiris.search.tasks import ProbeRange, search_segments
 
-DIALS: dict[str, list[str]] = {
+PARAMETERS: dict[str, list[str]] = {
     "beacon": [f"collisions={n}" for n in (0, 1, 2, 3, 4)]
     + [f"bits=8,collisions={n}" for n in (3, 4, 5, 6, 7)],
     "wavelet": [f"residual={x}" for x in (1.2, 1.25, 1.28, 1.3, 1.32, 1.34, 1.36, 1.38, 1.4)],
@@ -37,7 +37,11 @@ SIZES = (200, 2000, 10_000, BUILT)
 
 
 def separation(record: Record, name: str, labelled: Any, **options: Any) -> None:
-    methods = [f"{method}:{dial}" for method, dials in DIALS.items() for dial in dials]
+    methods = [
+        f"{method}:{parameter}"
+        for method, parameters in PARAMETERS.items()
+        for parameter in parameters
+    ]
     results = gpuiris.evaluate(labelled, methods=methods, **options)
     codes = results["verification"]["codes"]
     record.add(set=name, split=results["split"], eer=codes["eer"], d_prime=codes["d_prime"])
@@ -74,31 +78,31 @@ def turnaround(record: Record, folder: Path) -> None:
             folder / str(size),
             {name: arrays[name][:size] for name in ("codes", "masks")} | {"columns": 512},
         )
-    plan = Plan.make(gpuiris.Gallery(folder / str(SIZES[1])), gpuiris.Settings())
+    setup = Setup.make(gpuiris.Gallery(folder / str(SIZES[1])), gpuiris.Settings())
     pairs = np.indices((PROBES, SIZES[1])).reshape(2, -1)
     scoring = (
         probes,
-        plan.gallery.segment(0).templates(),
+        setup.gallery.segment(0).templates(),
         pairs,
-        plan.goal.scoring,
-        plan.goal.bars(PROBES),
+        setup.goal.scoring,
+        setup.goal.min_keys(PROBES),
     )
-    one_pair, exhaustive = _seconds(plan.backend.score_pairs, *scoring) / SIZES[1], list[float]()
+    one_pair, exhaustive = _seconds(setup.backend.score_pairs, *scoring) / SIZES[1], list[float]()
     for name, kind in METHODS.items():
         row: dict[str, Any] = {"method": name}
         if kind.indexed:
             row["build"] = vars(command("index", folder / str(BUILT), "--method", name))
         whole, modelled = [], []
         for size in SIZES:
-            plan = Plan.make(gpuiris.Gallery(folder / str(size)), gpuiris.Settings(name))
-            gallery, method, batch = plan.gallery, plan.method, Batch(0, PROBES, probes)
-            search = (gallery, plan.backend, plan.goal, method, batch, batch.segments(gallery))
-            whole.append(_seconds(search_tile, *search))
+            setup = Setup.make(gpuiris.Gallery(folder / str(size)), gpuiris.Settings(name))
+            gallery, method, batch = setup.gallery, setup.method, ProbeRange(0, PROBES, probes)
+            search = (gallery, setup.backend, setup.goal, method, batch, batch.segments(gallery))
+            whole.append(_seconds(search_segments, *search))
             if isinstance(method, Shortlist):
-                indexes = [method.index(segment, plan.backend) for segment in gallery.segments()]
+                indexes = [method.index(segment, setup.backend) for segment in gallery.segments()]
                 started = time.perf_counter()
                 listed = np.hstack(
-                    [method.shortlist(probes, plan.goal.scoring, own)[0] for own in indexes]
+                    [method.shortlist(probes, setup.goal.scoring, own)[0] for own in indexes]
                 )
                 retrieval = (time.perf_counter() - started) / PROBES
                 hit, passed = float(listed.diagonal().mean()), float(listed.mean())

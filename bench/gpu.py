@@ -26,8 +26,8 @@ from gpuiris.backends.cuda import FULL, CudaBackend, selfcheck
 from gpuiris.backends.cuda.launch import Device
 from gpuiris.backends.cuda.tiles import MEASURED, Tile, remember
 from gpuiris.backends.protocol import LEVELS, Patterns
-from gpuiris.scores import Scoring
-from gpuiris.templates import Array, Geometry, Templates
+from gpuiris.core.scores import Scoring
+from gpuiris.core.templates import Array, Geometry, Templates
 
 ROOT = Path(__file__).parents[1]
 TUNING_SECONDS, TEST_SECONDS, SANITIZER_SECONDS, BENCHMARK_SECONDS = 80, 150, 40, 110
@@ -61,7 +61,7 @@ def tune(record: Record, device: Device, rows: int = 1 << 16, probes: int = 2048
         Templates(noise(n, 20, 64), np.full((n, 20, 64), 0xFF, np.uint8), 512)
         for n in (probes, rows)
     )
-    scan = (own, gallery, slice(0, rows), scoring, np.full(probes, scoring.bar(0.05)))
+    scan = (own, gallery, slice(0, rows), scoring, np.full(probes, scoring.min_key(0.05)))
     patterns = Patterns(*noise(3, groups * probes, 512))
     cuts = np.zeros((2, groups * probes, LEVELS), np.int32)
     screen = (patterns, noise(rows, 512), noise(rows) % LEVELS, cuts)
@@ -87,7 +87,7 @@ def tune(record: Record, device: Device, rows: int = 1 << 16, probes: int = 2048
 
 
 def check(record: Record) -> bool:
-    files = ["tests/test_backends.py", "tests/test_cuda.py"]
+    files = ["tests/backends"]
     stages = {"tests": ([sys.executable, "-m", "pytest", "-q", "-m", "gpu", *files], TEST_SECONDS)}
     for tool in ("memcheck", "racecheck") if shutil.which("compute-sanitizer") else ():
         line = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]

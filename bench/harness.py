@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import gpuiris
-from gpuiris.threads import usable_cores
+from gpuiris.core.threads import usable_cores
 
 RESULTS = Path(__file__).with_name("results")
 

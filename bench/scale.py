@@ -16,7 +16,7 @@ import numpy as np
 
 import gpuiris
 from bench.harness import RESULTS, Record, command
-from gpuiris.templates import Templates
+from gpuiris.core.templates import Templates
 
 SEED = 77
 MILLION = 1_000_000

@@ -1,7 +1,7 @@
 """Every method beside FAISS: speed through the API and the command line, and recall.
 
 Each real file gives a gallery of one template of each eye, shuffled among 100,000 distractors
-spliced from the same file. Its other templates are the probes. For the command line, strangers
+spliced from the same file. Its other templates are the probes. For the command line, impostors
 lengthen the batch until start-up is a small part. Synthetic sets are run the same way.
 """
 
@@ -18,9 +18,9 @@ import numpy as np
 
 import gpuiris
 from bench.harness import Record, command, flags, real_data
+from gpuiris.core.templates import Templates
+from gpuiris.core.threads import usable_cores
 from gpuiris.methods import METHODS, USUAL_METHODS
-from gpuiris.templates import Templates
-from gpuiris.threads import usable_cores
 
 Arrays = dict[str, Any]
 
@@ -28,7 +28,7 @@ DISTRACTORS = 100_000
 FAISS_PROBES = 24
 COMMAND_SECONDS = 12
 FEW_TREES = {"options": {"share": 0.01}}
-DIALS: list[tuple[str, dict[str, Any]]] = [
+PARAMETERS: list[tuple[str, dict[str, Any]]] = [
     ("cascade", {}),
     ("cascade", {"recall": 0.99}),
     ("cascade", {"recall": 0.9}),
@@ -60,7 +60,7 @@ def _joined(one: Arrays, other: Arrays) -> Arrays:
 def real_set(
     path: Path, splice: Callable[..., Arrays]
 ) -> tuple[Arrays, Arrays, Callable[[int], Arrays]]:
-    """The gallery, the probes, and a maker of strangers."""
+    """The gallery, the probes, and a maker of impostors."""
     real = dict(np.load(path))
     packed = Templates.pack(real["codes"], real["masks"])
     arrays = real | {"codes": packed.codes, "masks": packed.masks, "columns": packed.columns}
@@ -78,7 +78,7 @@ def faiss_rate(gallery: Arrays, probes: Arrays) -> float:
     index = faiss.IndexBinaryFlat(8 * codes.shape[1])
     index.add(codes)
     own = Templates(probes["codes"], probes["masks"], int(probes["columns"]))[:FAISS_PROBES]
-    queries = np.concatenate([own.rolled(s).codes.reshape(len(own), -1) for s in range(-16, 17)])
+    queries = np.concatenate([own.rotated(s).codes.reshape(len(own), -1) for s in range(-16, 17)])
     started = time.perf_counter()
     index.search(queries, 10)
     return len(own) * len(codes) / (time.perf_counter() - started)
@@ -89,10 +89,10 @@ def _matches(hits: gpuiris.Table) -> set[tuple[Any, ...]]:
 
 
 def _shortlisted(gallery: Path, probes: Arrays, method: str, true: set[Any]) -> dict[str, Any]:
-    """One of the chapter's indexes at its default dial, on a fifth of the probes."""
-    some = _rows(probes, slice(None, None, 5))
-    gpuiris.identify(gallery, _rows(some, slice(16)), method=method)
-    result, asked = gpuiris.identify(gallery, some, method=method), set(some["ids"])
+    """One of the chapter's indexes at its default parameter, on a fifth of the probes."""
+    chunk = _rows(probes, slice(None, None, 5))
+    gpuiris.identify(gallery, _rows(chunk, slice(16)), method=method)
+    result, asked = gpuiris.identify(gallery, chunk, method=method), set(chunk["ids"])
     wanted, found = {match for match in true if match[0] in asked}, _matches(result.hits)
     rate = result.summary["workload"]["pairs"] / result.summary["seconds"]
     counts = {"matches": len(wanted), "kept": len(found & wanted), "invented": len(found - wanted)}
@@ -104,11 +104,11 @@ def measure(
     name: str,
     gallery: Arrays,
     probes: Arrays,
-    strangers: Callable[[int], Arrays] | None,
+    impostors: Callable[[int], Arrays] | None,
     searches: list[tuple[str, dict[str, Any]]],
     seconds: float = COMMAND_SECONDS,
 ) -> None:
-    """With `strangers`, some of `searches` are also timed as a command of about `seconds`."""
+    """With `impostors`, some of `searches` are also timed as a command of about `seconds`."""
     size, rows = len(gallery["ids"]), []
     peer = [faiss_rate(gallery, probes)]
     with tempfile.TemporaryDirectory() as temporary:
@@ -135,9 +135,9 @@ def measure(
                 "identified_kept": len({m[0] for m in found}),
             }
             row["estimated_miss_rate"] = result.summary["estimated_misses"]["rate"]
-            if strangers and (settings in ({}, FEW_TREES) or method == "exhaustive"):
+            if impostors and (settings in ({}, FEW_TREES) or method == "exhaustive"):
                 count = int(seconds * rate / size)
-                batch = _rows(_joined(probes, strangers(count)), slice(count))
+                batch = _rows(_joined(probes, impostors(count)), slice(count))
                 np.savez(folder / "batch.npz", **batch)
                 options = flags(method=method, output=folder / "h.csv", overwrite=True, **settings)
                 runs = []
@@ -163,12 +163,12 @@ def measure(
 def main() -> None:
     record, paths, splice = real_data(__doc__, "search.json")
     for path in paths:
-        measure(record, path.stem, *real_set(path, splice), DIALS + TOPS + OTHERS)
+        measure(record, path.stem, *real_set(path, splice), PARAMETERS + TOPS + OTHERS)
     for name, options in SYNTHETIC.items():
         count = DISTRACTORS if options.get("rows", 20) == 20 else DISTRACTORS // 4
         gallery = gpuiris.synth(count=count, duplicates=0, **options)
         probes = gpuiris.synth(count=4096, duplicates=0, visit=1, **options)
-        measure(record, name, gallery, probes, None, DIALS[::3])
+        measure(record, name, gallery, probes, None, PARAMETERS[::3])
 
 
 if __name__ == "__main__":

@@ -1,24 +1,24 @@
-"""Batch iris identification and de-duplication on GPUs and CPUs."""
+"""ProbeRange iris identification and de-duplication on GPUs and CPUs."""
 
+from gpuiris.api.compare import compare
+from gpuiris.api.dedup import Deduplication, dedup, recluster
+from gpuiris.api.demo import demo
+from gpuiris.api.evaluate import evaluate
+from gpuiris.api.identify import Identification, identify
+from gpuiris.api.jobfile import run
+from gpuiris.api.plan import plan
+from gpuiris.api.upkeep import Enrolment, enroll, export, info, remove
 from gpuiris.backends import doctor
-from gpuiris.demonstration import demo
-from gpuiris.encoding import encode
-from gpuiris.errors import GpuirisError
+from gpuiris.core.errors import GpuirisError
+from gpuiris.core.progress import show_progress
+from gpuiris.core.version import VERSION as __version__
 from gpuiris.evaluation.forest import Forest
-from gpuiris.evaluation.run import evaluate
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
-from gpuiris.jobs.compare import compare
-from gpuiris.jobs.dedup import Deduplication, dedup, recluster
-from gpuiris.jobs.identify import Identification, identify
-from gpuiris.jobs.indexing import index
-from gpuiris.jobs.jobfile import run
-from gpuiris.jobs.settings import Settings
-from gpuiris.jobs.upkeep import Enrolment, enroll, export, info, remove
-from gpuiris.planning import plan
-from gpuiris.progress import show_progress
-from gpuiris.synthetic import synth
-from gpuiris.version import VERSION as __version__
+from gpuiris.search.indexing import index
+from gpuiris.search.settings import Settings
+from gpuiris.signals.encoders import encode
+from gpuiris.signals.synthetic import synth
 
 __all__ = [
     "Deduplication",

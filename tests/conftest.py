@@ -87,7 +87,7 @@ def here(tmp_path, monkeypatch):
 def small_segments(monkeypatch):
     """Galleries created from now on have 256 records a segment, and batches have 64."""
     monkeypatch.setattr("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", 256)
-    monkeypatch.setattr("gpuiris.jobs.tiles.BATCH_PROBES", 64)
+    monkeypatch.setattr("gpuiris.search.tasks.BATCH_PROBES", 64)
 
 
 @pytest.fixture(scope="session", params=["lg", "qsw", "open-iris"])

@@ -61,7 +61,7 @@ def as_dict(hits):
 
 def hurried(*arguments, **options):
     """Start a command that saves its checkpoint after every batch."""
-    script = "from gpuiris.jobs import checkpoint as c; c.SAVE_SECONDS = 0; "
+    script = "from gpuiris.search import checkpoint as c; c.SAVE_SECONDS = 0; "
     script += "from gpuiris.cli import main; main()"
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.Popen(

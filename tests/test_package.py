@@ -12,14 +12,16 @@ from conftest import ROOT, need
 from helpers import cli, contents
 
 LAYERS = [
-    {"errors", "version"},
-    {"templates", "checks", "extras", "files", "progress"},
-    {"scores", "records", "texture", "threads"},
-    {"gallery", "formats", "backends"},
+    {"core"},
+    {"gallery"},
+    {"formats"},
+    {"signals"},
+    {"backends"},
     {"methods"},
-    {"jobs"},
-    {"synthetic", "encoding", "evaluation"},
-    {"demonstration", "planning"},
+    {"search"},
+    {"linkage"},
+    {"evaluation"},
+    {"api"},
     {"__init__"},
     {"cli"},
     {"__main__"},

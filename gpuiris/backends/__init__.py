@@ -5,7 +5,7 @@ from functools import cache
 from importlib import import_module
 
 from gpuiris.backends.protocol import Backend
-from gpuiris.errors import BackendError, FaultyKernelError
+from gpuiris.core.errors import BackendError, FaultyKernelError
 
 
 def _cuda() -> Backend:

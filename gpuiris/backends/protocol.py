@@ -7,13 +7,13 @@ for as long as the array lives. Rows that a call does not name are never used.
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from gpuiris.scores import Hits, Scoring
-from gpuiris.templates import Array, Geometry, Templates
+from gpuiris.core.scores import Hits, Scoring
+from gpuiris.core.templates import Array, Geometry, Templates
 
 SIMILARITY_SCALE = 1 << 17
 FULL_WEIGHT = 1 << 15
 FILTER_GROUP = 16
-UNKNOWN, NEVER = -1, (1 << 31) - 1  # similarities
+UNKNOWN_SIMILARITY, NEVER = -1, (1 << 31) - 1  # similarities
 
 LEVELS = 8
 MAX_CHOSEN_BITS = 2047
@@ -90,15 +90,15 @@ class Backend(Protocol):
     description: str
 
     def scan(
-        self, probes: Templates, gallery: Templates, rows: slice, scoring: Scoring, bars: Array
+        self, probes: Templates, gallery: Templates, rows: slice, scoring: Scoring, min_keys: Array
     ) -> Hits:
-        """Every pair of a probe and a gallery row in `rows` whose merit reaches the probe's bar.
+        """Every pair of a probe and one of the `rows` whose rank key reaches the probe's min key.
 
-        `bars` is int64, one for each probe. The hits come in any order.
+        `min_keys` is int64, one for each probe. The hits come in any order.
         """
 
     def score_pairs(
-        self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, bars: Array
+        self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, min_keys: Array
     ) -> Hits:
         """As `scan`, for `pairs`: (2, count) probe and gallery rows, best grouped by probe."""
 
@@ -111,7 +111,7 @@ class Backend(Protocol):
         """
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
-        """The nodes (N, len(shifts), *node_shape) of the templates rolled by each shift."""
+        """The nodes (N, len(shifts), *node_shape) of the templates rotated by each shift."""
 
     def select_roots(self, probes: Array, roots: Array, weights: Array, count: int) -> Array:
         """For each probe, the `count` best of the first `len(weights)` roots, by the whole part
@@ -128,5 +128,6 @@ class Backend(Protocol):
         (0 if it gave up), that node's similarity, the comparisons made, and a step's largest gain.
 
         The root is node 1, and n has the children 2n and 2n + 1. `nodes` is (trees,
-        2 * leaves - 2, *node_shape), with node n at n - 2. A root's similarity may be `UNKNOWN`.
+        2 * leaves - 2, *node_shape), with node n at n - 2. A root's similarity may be
+        `UNKNOWN_SIMILARITY`.
         """

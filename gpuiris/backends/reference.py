@@ -7,13 +7,13 @@ import numpy as np
 from gpuiris.backends.protocol import (
     FULL_WEIGHT,
     SIMILARITY_SCALE,
-    UNKNOWN,
+    UNKNOWN_SIMILARITY,
     Descent,
     FilterShape,
     Patterns,
 )
-from gpuiris.scores import Hits, Scoring
-from gpuiris.templates import Array, Templates, count_bits, spans
+from gpuiris.core.scores import Hits, Scoring
+from gpuiris.core.templates import Array, Templates, chunks, count_bits
 
 CHUNK_BITS = 1 << 24
 
@@ -26,14 +26,14 @@ def _signs(codes: Array, masks: Array) -> Array:
 
 
 def _best(
-    pairs: Array, scoring: Scoring, bars: Array, counts: Callable[[int], tuple[Array, Array]]
+    pairs: Array, scoring: Scoring, min_keys: Array, counts: Callable[[int], tuple[Array, Array]]
 ) -> Hits:
-    """The pairs that reach their bar, given their differing and valid bits at any shift."""
+    """The pairs that reach their min_key, given their differing and valid bits at any shift."""
     differing, valid = np.array([counts(int(shift)) for shift in scoring.shifts]).swapaxes(0, 1)
-    merits = scoring.merit(differing, valid)
-    first_best = merits.argmax(axis=0), np.arange(pairs.shape[1])
+    rank_keys = scoring.rank_key(differing, valid)
+    first_best = rank_keys.argmax(axis=0), np.arange(pairs.shape[1])
     hits = Hits.of(*pairs, differing[first_best], valid[first_best], scoring.shifts[first_best[0]])
-    return hits[merits[first_best] >= bars[hits.probe]]
+    return hits[rank_keys[first_best] >= min_keys[hits.probe]]
 
 
 def _similarity(a: Array, b: Array) -> Array:
@@ -48,66 +48,68 @@ class NumpyBackend:
     description = f"NumPy {np.__version__}, the reference"
 
     def scan(
-        self, probes: Templates, gallery: Templates, rows: slice, scoring: Scoring, bars: Array
+        self, probes: Templates, gallery: Templates, rows: slice, scoring: Scoring, min_keys: Array
     ) -> Hits:
         size = min(1024, max(1, CHUNK_BITS // scoring.geometry.bits))
         return Hits.join(
             [
-                self._all_pairs(probes[some], gallery[others], scoring, bars[some]).moved(
-                    some.start, others.start
+                self._all_pairs(probes[chunk], gallery[others], scoring, min_keys[chunk]).offset(
+                    chunk.start, others.start
                 )
-                for some in spans(len(probes), max(1, size // 8))
-                for others in spans(rows.stop, size, rows.start)
+                for chunk in chunks(len(probes), max(1, size // 8))
+                for others in chunks(rows.stop, size, rows.start)
             ]
         )
 
     def _all_pairs(
-        self, probes: Templates, gallery: Templates, scoring: Scoring, bars: Array
+        self, probes: Templates, gallery: Templates, scoring: Scoring, min_keys: Array
     ) -> Hits:
         theirs = _signs(gallery.codes, gallery.masks).T
         their_masks = np.abs(theirs)
 
         def counts(shift: int) -> tuple[Array, Array]:
-            rolled = probes.rolled(shift)
-            own = _signs(rolled.codes, rolled.masks)
+            rotated = probes.rotated(shift)
+            own = _signs(rotated.codes, rotated.masks)
             m, n = own @ theirs, np.abs(own) @ their_masks
             return ((n - m) / 2).astype(np.int32).ravel(), n.astype(np.int32).ravel()
 
-        return _best(np.indices((len(probes), len(gallery))).reshape(2, -1), scoring, bars, counts)
+        return _best(
+            np.indices((len(probes), len(gallery))).reshape(2, -1), scoring, min_keys, counts
+        )
 
     def score_pairs(
-        self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, bars: Array
+        self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, min_keys: Array
     ) -> Hits:
         def score(listed: Array) -> Hits:
             distinct, places = np.unique(listed[0], return_inverse=True)
             own, theirs = probes[distinct], gallery[listed[1]]
 
             def counts(shift: int) -> tuple[Array, Array]:
-                rolled = own.rolled(shift)[places]
-                valid = rolled.masks & theirs.masks
-                return count_bits((rolled.codes ^ theirs.codes) & valid), count_bits(valid)
+                rotated = own.rotated(shift)[places]
+                valid = rotated.masks & theirs.masks
+                return count_bits((rotated.codes ^ theirs.codes) & valid), count_bits(valid)
 
-            return _best(listed, scoring, bars, counts)
+            return _best(listed, scoring, min_keys, counts)
 
-        chunks = spans(pairs.shape[1], scoring.geometry.chunk_rows)
-        return Hits.join([score(pairs[:, some]) for some in chunks])
+        pair_chunks = chunks(pairs.shape[1], scoring.geometry.chunk_rows)
+        return Hits.join([score(pairs[:, chunk]) for chunk in pair_chunks])
 
     def screen(self, patterns: Patterns, grid: Array, levels: Array, cuts: Array) -> Array:
         size = max(1, CHUNK_BITS // (8 * grid.shape[1]))
         found = [np.empty((3, 0), np.int64)]
-        for some in spans(len(patterns.codes), min(size, 1024)):
+        for chunk in chunks(len(patterns.codes), min(size, 1024)):
             stages = [
-                _signs(patterns.codes[some], a[some]) for a in (patterns.first, patterns.second)
+                _signs(patterns.codes[chunk], a[chunk]) for a in (patterns.first, patterns.second)
             ]
-            for rows in spans(len(levels), min(size, 8192)):
+            for rows in chunks(len(levels), min(size, 8192)):
                 theirs = _signs(grid[rows], np.full_like(grid[rows], 0xFF)).T
                 counts = (
                     np.array([np.abs(own).sum(1, keepdims=True) - own @ theirs for own in stages])
                     / 2
                 )
-                pattern, row = np.nonzero((counts <= cuts[:, some][..., levels[rows]]).all(axis=0))
+                pattern, row = np.nonzero((counts <= cuts[:, chunk][..., levels[rows]]).all(axis=0))
                 found.append(
-                    np.array([pattern + some.start, row + rows.start, counts[1, pattern, row]])
+                    np.array([pattern + chunk.start, row + rows.start, counts[1, pattern, row]])
                 )
         return np.concatenate(found, axis=1).astype(np.int32)
 
@@ -115,8 +117,8 @@ class NumpyBackend:
         nodes = np.zeros((len(templates), len(shifts), *shape.node_shape), np.uint32)
         band_rows = np.add.outer(shape.bands, np.arange(shape.height))
         digits = (1 << np.arange(shape.height, dtype=np.uint32))[:, None]
-        for some in spans(len(templates), shape.geometry.chunk_rows):
-            codes, masks = templates[some].unpack()
+        for chunk in chunks(len(templates), shape.geometry.chunk_rows):
+            codes, masks = templates[chunk].unpack()
             values = (codes[:, band_rows] * digits).sum(axis=2, dtype=np.uint32)
             usable = 2 * masks[:, band_rows].sum(axis=2) >= shape.height
             if not shape.extremes:
@@ -125,7 +127,7 @@ class NumpyBackend:
             value = values[usable]
             for place, shift in enumerate(shifts):
                 block = (column + shift) % shape.geometry.columns // shape.width
-                where = (template + some.start, place, value // 32, band * shape.blocks + block)
+                where = (template + chunk.start, place, value // 32, band * shape.blocks + block)
                 np.bitwise_or.at(nodes, where, 1 << value % 32)
         nodes[:, :, -1] = np.bitwise_count(nodes[:, :, :-1]).sum(axis=2)
         return nodes
@@ -153,7 +155,7 @@ class NumpyBackend:
                     _similarity(probe[places[on]], nodes[trees[on], 2 * node[on] - 2 + side])
                     for side in (0, 1)
                 )
-                before, known = similarity[on], similarity[on] != UNKNOWN
+                before, known = similarity[on], similarity[on] != UNKNOWN_SIMILARITY
                 go_right = np.where(known & rule.quick, left < before, right > left)
                 compared[on] += 2 - (known & rule.quick & ~go_right)
                 similarity[on] = np.where(go_right, right, left)

@@ -9,8 +9,8 @@ import signal
 import sys
 from contextlib import suppress
 
-from gpuiris.errors import GpuirisError
-from gpuiris.progress import log, show_progress
+from gpuiris.core.errors import GpuirisError
+from gpuiris.core.progress import log, show_progress
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
 
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
-    # Batch systems end a job with SIGTERM; save the checkpoint then, as for Ctrl-C.
+    # ProbeRange systems end a job with SIGTERM; save the checkpoint then, as for Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(ValueError, OSError):  # each open segment takes a descriptor
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -7,11 +7,11 @@ import typer
 from typer import Argument, Option
 
 import gpuiris
+from gpuiris.api.jobfile import run_steps
 from gpuiris.cli import options as o
 from gpuiris.cli import reports
-from gpuiris.jobs.jobfile import run_steps
-from gpuiris.jobs.settings import assignments, parse_number
 from gpuiris.methods import METHODS
+from gpuiris.search.settings import assignments, parse_number
 
 # A traceback with local variables would print templates.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -29,7 +29,7 @@ def overview(
         bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Batch iris identification and de-duplication on GPUs and CPUs."""
+    """ProbeRange iris identification and de-duplication on GPUs and CPUs."""
 
 
 @app.command()

@@ -8,8 +8,8 @@ from typer import Argument, Option
 from gpuiris.backends import BACKENDS
 from gpuiris.formats.inputs import OWN
 from gpuiris.formats.tools import FORMATS
-from gpuiris.jobs.settings import parse_options
 from gpuiris.methods import METHODS
+from gpuiris.search.settings import parse_options
 
 
 def _search(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -58,7 +58,7 @@ Threshold = Annotated[
     float | None, _search("The highest score that matches. Default: from --fpir.")
 ]
 Fpir = Annotated[
-    float | None, _search("The accepted chance that a new eye matches a stranger. Default: 1e-4.")
+    float | None, _search("The accepted chance that a new eye matches an impostor. Default: 1e-4.")
 ]
 Recall = Annotated[
     float | None, _search("The share of matches that the cascade keeps. Default: 0.999.")

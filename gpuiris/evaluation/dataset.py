@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.errors import InputError
+from gpuiris.api.dedup import dedup
+from gpuiris.core.errors import InputError
+from gpuiris.core.records import EYE_NAMES, LEFT, RIGHT, Labels, Records
+from gpuiris.core.templates import Array, Templates, index_in_run
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.writer import writing
-from gpuiris.jobs.dedup import dedup
-from gpuiris.jobs.findings import Groups
-from gpuiris.records import EYE_NAMES, LEFT, RIGHT, Labels, Records
-from gpuiris.templates import Array, Templates, places_in_runs
+from gpuiris.linkage.findings import Groups
 
 # Shares of the subjects. The rest are impostors, of which low false rates need many.
 ENROLLED_SHARE, TRAINING_SHARE = 0.5, 0.05
@@ -112,7 +112,7 @@ def _paired(dataset: Dataset, order: Array) -> Array:
     """(2, count) rows: each subject's k-th left capture beside its k-th right one."""
     order = order[np.argsort(dataset.eye[order], kind="stable")]
     subject = np.unique(dataset.records.labels.subjects, return_inverse=True)[1]
-    keys = subject[order] * len(order) + places_in_runs(dataset.eye[order])
+    keys = subject[order] * len(order) + index_in_run(dataset.eye[order])
     sides = dataset.records.labels.eyes[order]
     _, left, right = np.intersect1d(keys[sides == LEFT], keys[sides == RIGHT], return_indices=True)
     return np.array([order[sides == LEFT][left], order[sides == RIGHT][right]])

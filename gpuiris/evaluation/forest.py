@@ -9,14 +9,14 @@ import numpy as np
 
 from gpuiris.backends import choose
 from gpuiris.backends.protocol import NEVER, SIMILARITY_SCALE
-from gpuiris.errors import InputError
+from gpuiris.core.errors import InputError
+from gpuiris.core.templates import Array, Templates, chunks, index_in_run
 from gpuiris.formats.inputs import Input
+from gpuiris.formats.intake import read_records
 from gpuiris.formats.tables import Table
-from gpuiris.jobs.intake import read_records
-from gpuiris.jobs.settings import Settings
 from gpuiris.methods.bloom import SAMPLE, Bloom
 from gpuiris.methods.bloom.filters import UNSHIFTED, empty_forest, insert, union, unweighted
-from gpuiris.templates import Array, Templates, places_in_runs, spans
+from gpuiris.search.settings import Settings
 
 
 def _templates(eyes: Sequence[Input | Templates]) -> list[Templates]:
@@ -61,11 +61,11 @@ class Forest:
             raise InputError(
                 f"This forest takes {self._eyes} inputs of {self.shape.geometry} templates."
             )
-        for some in spans(len(read[0]), max(1, (1 << 29) // (len(shifts) * self.shape.bits))):
+        for chunk in chunks(len(read[0]), max(1, (1 << 29) // (len(shifts) * self.shape.bits))):
             yield (
-                some,
+                chunk,
                 reduce(
-                    union, (self.method.filters(eye[some], self._backend, shifts) for eye in read)
+                    union, (self.method.filters(eye[chunk], self._backend, shifts) for eye in read)
                 ),
             )
 
@@ -107,7 +107,7 @@ class Forest:
         }
         trees, parts = -(-self._size // method.leaves), [np.empty((7, 0), np.int64)]
         weights = unweighted(trees)
-        for some, probes in self._filters(eyes, method.shifts(self._scoring)):
+        for chunk, probes in self._filters(eyes, method.shifts(self._scoring)):
             done, compared, own = np.zeros(len(probes), bool), np.zeros(len(probes), np.int64), []
             read = lambda name, rows: self._arrays[name]  # noqa: E731
             for ends in method.rounds(
@@ -124,7 +124,7 @@ class Forest:
                     )
                 )
             joined = np.concatenate(own, axis=1)
-            parts.append(np.array([joined[0] + some.start, *joined[1:], compared[joined[0]]]))
+            parts.append(np.array([joined[0] + chunk.start, *joined[1:], compared[joined[0]]]))
         rows = np.concatenate(parts, axis=1)
         order = np.lexsort((rows[1], -rows[3], rows[2] == 0, -rows[5], rows[0]))
         probe, tree, node, similarity, gain, accepted, compared = rows[:, order]
@@ -133,7 +133,7 @@ class Forest:
         entry = tree * method.leaves + (node - (1 << level)) * span
         return Table(
             probe=probe,
-            rank=places_in_runs(probe) + 1,
+            rank=index_in_run(probe) + 1,
             entry=entry,
             entries=np.clip(self._size - entry, 0, span),
             dissimilarity=1 - similarity / whole,

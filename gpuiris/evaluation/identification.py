@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.jobs.recall import wilson_interval
-from gpuiris.templates import Array
+from gpuiris.core.templates import Array
+from gpuiris.search.recall import wilson_interval
 
 FPIRS = ("0", "0.001", "0.01")
 RANKS = 20

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from gpuiris.files import replacing
+from gpuiris.core.files import replacing
 
 Results = dict[str, Any]
 

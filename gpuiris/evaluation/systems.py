@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from gpuiris.core.scores import NO_MIN_KEY, Hits
+from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.evaluation.dataset import Split
 from gpuiris.evaluation.forest import Forest
 from gpuiris.evaluation.identification import RANKS, Answers
 from gpuiris.evaluation.verification import all_scores
 from gpuiris.formats.tables import Table
-from gpuiris.jobs.plan import Plan
-from gpuiris.jobs.tiles import Batch, batch_size, search_tile
 from gpuiris.methods import METHODS
-from gpuiris.methods.base import Query
+from gpuiris.methods.base import ProbeBatch
 from gpuiris.methods.bloom import Bloom
-from gpuiris.scores import NO_BAR, Hits
-from gpuiris.templates import Array, Templates, spans
+from gpuiris.search.setup import Setup
+from gpuiris.search.tasks import ProbeRange, batch_size, search_segments
 
 HELD_PAIRS = 1 << 22
 
@@ -44,85 +44,87 @@ def _mates(split: Split) -> Array:
     return np.pad(split.mates, (0, len(split.probes[0]) - len(split.mates)), constant_values=-1)
 
 
-def _queries(plan: Plan, query: Query, rows: int) -> Iterator[Hits]:
-    prepared = plan.method.prepare(query)
-    for segment in plan.gallery.segments():
+def _queries(setup: Setup, batch: ProbeBatch, rows: int) -> Iterator[Hits]:
+    prepared = setup.method.prepare(batch)
+    for segment in setup.gallery.segments():
         if segment.first < rows:
-            hits = plan.method.search(
-                query, prepared, segment, min(len(segment), rows - segment.first)
+            hits = setup.method.search(
+                batch, prepared, segment, min(len(segment), rows - segment.first)
             )
-            yield hits.moved(0, segment.first)
+            yield hits.offset(0, segment.first)
 
 
-def _answers(plan: Plan, probes: Templates, mates: Array) -> Answers:
+def _answers(setup: Setup, probes: Templates, mates: Array) -> Answers:
     """An exact method offers everything. An index's candidates are all the pairs that it scores."""
-    gallery, goal = plan.gallery, plan.goal
-    if plan.method.exact:
-        batch = Batch(0, len(probes), probes)
-        hits = search_tile(
+    gallery, goal = setup.gallery, setup.goal
+    if setup.method.exact:
+        everyone = ProbeRange(0, len(probes), probes)
+        hits = search_segments(
             gallery,
-            plan.backend,
+            setup.backend,
             replace(goal, top=RANKS),
-            plan.method,
-            batch,
-            batch.segments(gallery),
+            setup.method,
+            everyone,
+            everyone.segments(gallery),
         ).hits
     else:
-        query = Query(gallery, plan.backend, goal, probes, np.full(len(probes), NO_BAR))
-        hits = Hits.join(list(_queries(plan, query, gallery.end)))
+        batch = ProbeBatch(gallery, setup.backend, goal, probes, np.full(len(probes), NO_MIN_KEY))
+        hits = Hits.join(list(_queries(setup, batch, gallery.end)))
     hits = hits.ranked(goal.scoring)
     scores = goal.scoring.score(hits.differing, hits.valid)
     answers = Answers.of(
         len(probes), hits.probe, hits.ranks(), scores, hits.gallery == mates[hits.probe]
     )
     everything = {"hit": mates >= 0, "candidates": np.full(len(probes), gallery.end)}
-    return replace(answers, **everything) if plan.method.exact else answers
+    return replace(answers, **everything) if setup.method.exact else answers
 
 
-def of_method(plan: Plan, split: Split, name: str, options: dict[str, Any]) -> Trial:
+def of_method(setup: Setup, split: Split, name: str, options: dict[str, Any]) -> Trial:
     """A method as `identify` runs it."""
-    gallery, backend, goal, probes = plan.gallery, plan.backend, plan.goal, split.probes[0]
+    gallery, backend, goal, probes = setup.gallery, setup.backend, setup.goal, split.probes[0]
     started = time.perf_counter()
-    plan = replace(plan, method=METHODS[name].fit(gallery, backend, goal, options))
+    setup = replace(setup, method=METHODS[name].fit(gallery, backend, goal, options))
     size = 0
-    if plan.method.index_settings is not None:
+    if setup.method.index_settings is not None:
         # Built here even if an earlier setting stored the same index, so that it is timed.
         for segment in gallery.segments():
             size += sum(
-                array.nbytes for array in plan.method.build(segment.templates(), backend).values()
+                array.nbytes for array in setup.method.build(segment.templates(), backend).values()
             )
     seconds = time.perf_counter() - started
 
-    def search(some: slice, rows: int) -> Array:
+    def search(chunk: slice, rows: int) -> Array:
         spent = []
-        for part in spans(some.stop, batch_size(gallery), some.start):
-            query = Query(gallery, backend, goal, probes[part], goal.bars(part.stop - part.start))
-            list(_queries(plan, query, rows))
-            spent.append(query.spent_bits)
+        for part in chunks(chunk.stop, batch_size(gallery), chunk.start):
+            batch = ProbeBatch(
+                gallery, backend, goal, probes[part], goal.min_keys(part.stop - part.start)
+            )
+            list(_queries(setup, batch, rows))
+            spent.append(batch.spent_bits)
         return np.concatenate(spent)
 
     mates = _mates(split)
-    step = batch_size(gallery) if plan.method.exact else max(64, HELD_PAIRS // gallery.end)
+    step = batch_size(gallery) if setup.method.exact else max(64, HELD_PAIRS // gallery.end)
     answers = Answers.join(
-        [_answers(plan, probes[some], mates[some]) for some in spans(len(probes), step)]
+        [_answers(setup, probes[chunk], mates[chunk]) for chunk in chunks(len(probes), step)]
     )
-    bloom = plan.method if isinstance(plan.method, Bloom) else None
+    bloom = setup.method if isinstance(setup.method, Bloom) else None
     accepted = answers.score <= goal.threshold
     return Trial(
-        asdict(plan.method), answers, goal.threshold, accepted, search, seconds, size, bloom
+        asdict(setup.method), answers, goal.threshold, accepted, search, seconds, size, bloom
     )
 
 
 def _rescored(
-    plan: Plan, found: Table, probes: list[Templates], enrolled: list[Templates]
+    setup: Setup, found: Table, probes: list[Templates], enrolled: list[Templates]
 ) -> Table:
     """With the eyes' mean exact score in place of each leaf's dissimilarity, ranked again."""
-    leaves, scoring = np.flatnonzero(found.entries), plan.goal.scoring
+    leaves, scoring = np.flatnonzero(found.entries), setup.goal.scoring
     pairs, size = np.array([found.probe, found.entry])[:, leaves], len(enrolled[0])
     keys, scores = pairs[0] * size + pairs[1], np.ones(len(found))
     order, scores[leaves] = np.argsort(keys), 0.5
     for own, theirs in zip(probes, enrolled, strict=True):
-        hits = plan.backend.score_pairs(own, theirs, pairs, scoring, np.full(len(own), NO_BAR))
+        hits = setup.backend.score_pairs(own, theirs, pairs, scoring, np.full(len(own), NO_MIN_KEY))
         rows = leaves[order[np.searchsorted(keys[order], hits.probe * size + hits.gallery)]]
         scores[rows] += (scoring.score(hits.differing, hits.valid) - 0.5) / len(probes)
     columns = {**found.columns, "dissimilarity": scores}
@@ -131,22 +133,22 @@ def _rescored(
 
 
 def of_forest(
-    plan: Plan, split: Split, options: dict[str, Any], accept: bool, drop: bool, rescore: bool
+    setup: Setup, split: Split, options: dict[str, Any], accept: bool, drop: bool, rescore: bool
 ) -> Trial:
-    """A `Forest`, whose thresholds are the best that any training stranger reaches."""
-    settings = {"backend": plan.backend.name, "max_shift": plan.settings.max_shift, **options}
+    """A `Forest`, whose thresholds are the best that any training impostor reaches."""
+    settings = {"backend": setup.backend.name, "max_shift": setup.settings.max_shift, **options}
     started = time.perf_counter()
     forest = Forest(*split.enrolled, **settings)
     seconds = time.perf_counter() - started
     forests = {len(forest): forest}
-    scoring = plan.goal.scoring
+    scoring = setup.goal.scoring
     rule: dict[str, Any] = {}
 
     def look_up(probes: list[Templates], rows: int = len(forest)) -> Table:
         if rows not in forests:
             forests[rows] = Forest(*(eye[:rows] for eye in split.enrolled), **settings)
         found = forests[rows].lookup(*probes, **rule)
-        return _rescored(plan, found, probes, split.enrolled) if rescore else found
+        return _rescored(setup, found, probes, split.enrolled) if rescore else found
 
     training = look_up(split.training)
     threshold = float(training.dissimilarity.min())
@@ -154,42 +156,42 @@ def of_forest(
         leap = 1.0001 * float(training.drop.max()) if drop else None
         rule |= {"threshold": threshold, "accept": accept, "drop": leap}
 
-    def search(some: slice, rows: int) -> Array:
-        found = look_up([eye[some] for eye in split.probes], rows)
+    def search(chunk: slice, rows: int) -> Array:
+        found = look_up([eye[chunk] for eye in split.probes], rows)
         scored = np.bincount(found.probe, found.entries * rescore * len(split.probes))
         bits: Array = found.comparisons[found.rank == 1] * forest.shape.bits
         return bits + scored.astype(np.int64) * len(scoring.shifts) * scoring.geometry.bits
 
     parts, accepted, mates = [], [], _mates(split)
-    for some in spans(len(mates), 512):
-        found = look_up([eye[some] for eye in split.probes])
-        kept, offset = found.entries > 0, mates[some][found.probe] - found.entry
+    for chunk in chunks(len(mates), 512):
+        found = look_up([eye[chunk] for eye in split.probes])
+        kept, offset = found.entries > 0, mates[chunk][found.probe] - found.entry
         # An early acceptance names a whole subtree, and stands whatever the final threshold.
         scores = np.minimum(found.dissimilarity, np.where(found.accepted, threshold, 1))
         columns = (found.probe, found.rank, scores, (offset >= 0) & (offset < found.entries))
-        parts.append(Answers.of(some.stop - some.start, *(column[kept] for column in columns)))
+        parts.append(Answers.of(chunk.stop - chunk.start, *(column[kept] for column in columns)))
         accepted.append((scores < threshold if rescore else found.accepted)[found.rank == 1])
     described = asdict(forest.method) | rule | {"rescore": rescore}
     answers, built = Answers.join(parts), (seconds, forest.nbytes, forest.method)
     return Trial(described, answers, threshold, np.concatenate(accepted), search, *built)
 
 
-def of_both_eyes(plan: Plan, split: Split) -> Trial:
+def of_both_eyes(setup: Setup, split: Split) -> Trial:
     """Exhaustive search on the mean of the two eyes' scores, each at its own best shift."""
-    scoring, size, mates = plan.goal.scoring, len(split.enrolled[0]), _mates(split)
+    scoring, size, mates = setup.goal.scoring, len(split.enrolled[0]), _mates(split)
 
-    def scores(probes: list[Templates], some: slice, rows: int) -> Iterator[tuple[slice, Array]]:
-        for part in spans(some.stop, max(1, HELD_PAIRS // rows), some.start):
+    def scores(probes: list[Templates], chunk: slice, rows: int) -> Iterator[tuple[slice, Array]]:
+        for part in chunks(chunk.stop, max(1, HELD_PAIRS // rows), chunk.start):
             eyes = zip(probes, split.enrolled, strict=True)
             yield (
                 part,
                 np.mean(
-                    [all_scores(plan.backend, a[part], b[:rows], scoring) for a, b in eyes], axis=0
+                    [all_scores(setup.backend, a[part], b[:rows], scoring) for a, b in eyes], axis=0
                 ),
             )
 
-    def search(some: slice, rows: int) -> Array:
-        count = sum(len(matrix) for _, matrix in scores(split.probes, some, rows))
+    def search(chunk: slice, rows: int) -> Array:
+        count = sum(len(matrix) for _, matrix in scores(split.probes, chunk, rows))
         return np.full(count, 2 * rows * len(scoring.shifts) * scoring.geometry.bits)
 
     parts = []

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from gpuiris.backends.protocol import SIMILARITY_SCALE, Backend
+from gpuiris.core.scores import NO_MIN_KEY, Scoring
+from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.evaluation.dataset import Dataset
-from gpuiris.jobs.recall import wilson_interval
 from gpuiris.methods.bloom import Bloom
 from gpuiris.methods.bloom.filters import similarities
-from gpuiris.scores import NO_BAR, Scoring
-from gpuiris.templates import Array, Templates, spans
+from gpuiris.search.recall import wilson_interval
 
 BINS, SHOWN_BINS = 4000, 200
 CODE_BLOCK, BLOOM_BLOCK = 4096, 256  # templates that are all compared with each other
@@ -53,13 +53,13 @@ def _histograms(
     counts = np.zeros((2, BINS), np.int64)
     for rows in _blocks(dataset.eye, size):
         templates, eye = dataset.records.templates[rows], dataset.eye[rows]
-        for some in spans(len(rows), BLOOM_BLOCK + 64):
-            scores = score(templates[some], templates[: some.stop])
+        for chunk in chunks(len(rows), BLOOM_BLOCK + 64):
+            scores = score(templates[chunk], templates[: chunk.stop])
             probe, other = np.nonzero(
-                np.arange(some.start, some.stop)[:, None] > np.arange(some.stop)
+                np.arange(chunk.start, chunk.stop)[:, None] > np.arange(chunk.stop)
             )
             bins = np.clip(scores[probe, other] * BINS, 0, BINS - 1).astype(np.int64)
-            impostor = eye[some][probe] != eye[other]
+            impostor = eye[chunk][probe] != eye[other]
             counts += np.bincount(impostor * BINS + bins, minlength=2 * BINS).reshape(2, BINS)
     return counts
 
@@ -67,7 +67,7 @@ def _histograms(
 def all_scores(backend: Backend, probes: Templates, gallery: Templates, scoring: Scoring) -> Array:
     """(probes, gallery), with 0.5 for a pair that does not overlap."""
     hits = backend.scan(
-        probes, gallery, slice(0, len(gallery)), scoring, np.full(len(probes), NO_BAR)
+        probes, gallery, slice(0, len(gallery)), scoring, np.full(len(probes), NO_MIN_KEY)
     )
     scores = np.full((len(probes), len(gallery)), 0.5)
     scores[hits.probe, hits.gallery] = scoring.score(hits.differing, hits.valid)

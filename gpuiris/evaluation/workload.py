@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuiris.core.scores import Scoring
+from gpuiris.core.templates import Array
 from gpuiris.evaluation.systems import Trial
 from gpuiris.methods.bloom import model
-from gpuiris.scores import Scoring
-from gpuiris.templates import Array
 
 SMALLEST, GROWTH, CURVE_PROBES = 16, 4, 256
 
@@ -45,8 +45,8 @@ def measure(
     }
     # Impostors alone, since the smaller galleries lack most of the mates.
     sizes = [SMALLEST * GROWTH**step for step in range(16) if SMALLEST * GROWTH**step < enrolled]
-    strangers = slice(genuine, min(count, genuine + CURVE_PROBES))
-    curve = [(size, *_timed(trial, strangers, size)) for size in (*sizes, enrolled)]
+    impostors = slice(genuine, min(count, genuine + CURVE_PROBES))
+    curve = [(size, *_timed(trial, impostors, size)) for size in (*sizes, enrolled)]
     return {
         "workload_fraction": float(bits.mean() / baseline),
         "probes_per_second": 1 / seconds,

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.errors import InputError
+from gpuiris.core.errors import InputError
+from gpuiris.core.records import MAX_LABEL_BYTES, Labels, Records
+from gpuiris.core.templates import Geometry, Templates, chunks
 from gpuiris.formats.containers import KEYS
 from gpuiris.formats.values import BitReader, read_eyes, read_labels
-from gpuiris.records import MAX_LABEL_BYTES, Labels, Records
-from gpuiris.templates import Geometry, Templates, spans
 
 MAX_RECORDS = 100_000_000  # in one file
 MAX_SINGLE_COLUMNS = 1024  # a wider 2-D array is more likely a list of flattened codes
@@ -95,7 +95,7 @@ class ArraySource:
         geometry, codes = self.geometry, self._arrays["codes"]
         readers = {name: BitReader(name, self._packed_columns) for name in ("codes", "masks")}
         size = math.prod(codes.shape[-2:]) * codes.dtype.itemsize
-        for rows in spans(self.count, min(1 << 14, max(1, CHUNK_BYTES // size))):
+        for rows in chunks(self.count, min(1 << 14, max(1, CHUNK_BYTES // size))):
             count = rows.stop - rows.start
             chunk = {
                 name: np.asarray(array[... if self.count == 1 else rows])

@@ -12,9 +12,9 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from gpuiris.errors import InputError
-from gpuiris.files import make_folder, replacing
-from gpuiris.templates import Array
+from gpuiris.core.errors import InputError
+from gpuiris.core.files import make_folder, replacing
+from gpuiris.core.templates import Array
 
 KEYS = ("codes", "masks", "columns", "ids", "subjects", "eyes", "encoder")
 

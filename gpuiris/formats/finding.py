@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpuiris.errors import InputError
+from gpuiris.core.errors import InputError
 
 ID_SOURCES = ("stem", "path")
 

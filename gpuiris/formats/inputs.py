@@ -15,18 +15,18 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from gpuiris.checks import require_choice
-from gpuiris.errors import InputError
-from gpuiris.files import PathLike
+from gpuiris.core.checks import require_choice
+from gpuiris.core.errors import InputError
+from gpuiris.core.files import PathLike
+from gpuiris.core.progress import log
+from gpuiris.core.records import Labels, Records
+from gpuiris.core.templates import Geometry, Templates
 from gpuiris.formats.arrays import ArraySource
 from gpuiris.formats.containers import open_h5, open_npz
 from gpuiris.formats.finding import ID_SOURCES, Found, files_in, with_masks
 from gpuiris.formats.tools import FORMATS, open_iris
 from gpuiris.formats.tools.base import Format, Template
 from gpuiris.formats.values import read_labels
-from gpuiris.progress import log
-from gpuiris.records import Labels, Records
-from gpuiris.templates import Geometry, Templates
 
 # A path; a mapping of our arrays; bare codes; or open-iris's templates, one or a list.
 Input: TypeAlias = PathLike | Any

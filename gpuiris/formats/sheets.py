@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuiris.errors import InputError
+from gpuiris.core.errors import InputError
+from gpuiris.core.records import Labels, quoted
 from gpuiris.formats.inputs import blamed
 from gpuiris.formats.tables import FORMULA_STARTS
 from gpuiris.formats.values import eye_number, read_labels
-from gpuiris.records import Labels, quoted
 
 MAX_BYTES = 1 << 31
 HEADER_LINES = 30  # among which the header is sought, below any title

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.extras import require
-from gpuiris.files import replacing
-from gpuiris.records import as_text
-from gpuiris.templates import Array, spans
+from gpuiris.core.extras import require
+from gpuiris.core.files import replacing
+from gpuiris.core.records import as_text
+from gpuiris.core.templates import Array, chunks
 
 DECIMALS = 9
 FORMULA_STARTS = ["=", "+", "-", "@", "\t", "\r", "\n"]
@@ -94,7 +94,7 @@ def write_csv(path: Path, parts: Iterable[Table]) -> None:
         for place, table in enumerate(parts):
             if place == 0:
                 writer.writerow(table.columns)
-            for rows in spans(len(table), 1 << 16):
+            for rows in chunks(len(table), 1 << 16):
                 cells = (_cells(column[rows]) for column in table.columns.values())
                 writer.writerows(zip(*cells, strict=True))
 

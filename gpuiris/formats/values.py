@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.errors import InputError
-from gpuiris.records import LEFT, MAX_LABEL_BYTES, RIGHT, UNKNOWN
-from gpuiris.templates import Array
+from gpuiris.core.errors import InputError
+from gpuiris.core.records import LEFT, MAX_LABEL_BYTES, RIGHT, UNKNOWN_EYE
+from gpuiris.core.templates import Array
 
 _ALPHABETS = ({0, 1}, {0, 255}, {-1, 1})
-_EYES = {"": UNKNOWN, "u": UNKNOWN, "unknown": UNKNOWN}
+_EYES = {"": UNKNOWN_EYE, "u": UNKNOWN_EYE, "unknown": UNKNOWN_EYE}
 _EYES |= {"l": LEFT, "left": LEFT, "r": RIGHT, "right": RIGHT}
 
 

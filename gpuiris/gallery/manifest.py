@@ -6,10 +6,10 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from gpuiris.errors import DamagedFileError, GalleryError
-from gpuiris.files import write_json
+from gpuiris.core.errors import DamagedFileError, GalleryError
+from gpuiris.core.files import write_json
+from gpuiris.core.templates import Geometry
 from gpuiris.gallery.store import fingerprint
-from gpuiris.templates import Geometry
 
 FORMAT = 1
 MANIFEST = "manifest.json"

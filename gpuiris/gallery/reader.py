@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.errors import DamagedFileError, GalleryError
-from gpuiris.files import PathLike
+from gpuiris.core.errors import DamagedFileError, GalleryError
+from gpuiris.core.files import PathLike
+from gpuiris.core.records import Labels, Records
+from gpuiris.core.templates import Array, Geometry, Rows, Templates
+from gpuiris.gallery.index_files import IndexFiles
 from gpuiris.gallery.manifest import RESTORE, Manifest, SegmentEntry, not_a_gallery
-from gpuiris.gallery.sides import SideFiles
 from gpuiris.gallery.store import MappedStore, Store, fingerprint
-from gpuiris.records import Labels, Records
-from gpuiris.templates import Array, Geometry, Rows, Templates
 
 
 class Segment:
@@ -25,7 +25,7 @@ class Segment:
     def __init__(self, gallery: Gallery, position: int, entry: SegmentEntry, rows: int) -> None:
         self.first = position * gallery.manifest.segment_rows
         self.store = MappedStore(gallery.path / entry.file, RESTORE, entry.digest)
-        self._sides, self._entry, self._rows = gallery.sides, entry, rows
+        self._index_files, self._entry, self._rows = gallery.index_files, entry, rows
         self._indexes: dict[Path, Store] = {}
         codes, masks = (self.store.read(name, slice(0))[:rows] for name in ("codes", "masks"))
         valid_bits = self.store.read("valid_bits")[:rows]
@@ -52,12 +52,12 @@ class Segment:
         self, kind: str, settings: Any, build: Callable[[Templates], dict[str, Any]]
     ) -> Store:
         """This segment's index, from `build(templates)` unless it is stored."""
-        path = self._sides.path(kind, self._entry.digest, settings)
+        path = self._index_files.path(kind, self._entry.digest, settings)
         if path not in self._indexes:
             if self._rows < self._entry.rows:  # the file has grown since the snapshot
                 self._indexes[path] = Store(build(self.templates()))
             else:
-                built = self._sides.obtain(path, lambda: (build(self.templates()), None))
+                built = self._index_files.obtain(path, lambda: (build(self.templates()), None))
                 self._indexes[path] = built
         return self._indexes[path]
 
@@ -72,7 +72,7 @@ class Gallery:
             raise not_a_gallery(Path(path))
         self.geometry = Geometry(self.manifest.rows, self.manifest.columns)
         self.end = self.manifest.end
-        self.sides = SideFiles(self.path)
+        self.index_files = IndexFiles(self.path)
         self._open: dict[int, Segment] = {}
 
     def __len__(self) -> int:
@@ -141,8 +141,8 @@ class Gallery:
 
     def remembered(self, kind: str, settings: Any, compute: Callable[[], Any]) -> Any:
         """A JSON value that depends on the gallery's content and `settings`, computed once."""
-        path = self.sides.path(kind, self.manifest.content(), settings)
-        return self.sides.obtain(path, lambda: ({}, compute())).note["value"]
+        path = self.index_files.path(kind, self.manifest.content(), settings)
+        return self.index_files.obtain(path, lambda: ({}, compute())).note["value"]
 
     def settled(self) -> Gallery:
         """The first 1, 2, 4, ... full segments, or all while there is none. What is derived

@@ -12,9 +12,9 @@ import h5py
 import numpy as np
 import xxhash
 
-from gpuiris.errors import DamagedFileError
-from gpuiris.files import replacing
-from gpuiris.templates import Array, Rows, spans
+from gpuiris.core.errors import DamagedFileError
+from gpuiris.core.files import replacing
+from gpuiris.core.templates import Array, Rows, chunks
 
 BLOCK_BYTES = 1 << 16
 HEADER_BYTES = 1 << 14
@@ -49,7 +49,7 @@ class Store:
         self._arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         self.note = json.loads(json.dumps(note))
         self._checksums = {
-            name: np.array([_checksum(a[rows]) for rows in spans(len(a), _block_rows(a))], "<u8")
+            name: np.array([_checksum(a[rows]) for rows in chunks(len(a), _block_rows(a))], "<u8")
             for name, a in self._arrays.items()
         }
         self.digest = _digest(self._arrays, self._checksums, self.note)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuiris.errors import GalleryError, InputError
-from gpuiris.files import LOCK, PARTIAL, locked, make_folder
+from gpuiris.core.errors import GalleryError, InputError
+from gpuiris.core.files import LOCK, PARTIAL, locked, make_folder
+from gpuiris.core.records import Labels, Records, among, first_repeat, quoted
+from gpuiris.core.templates import Array, Templates
+from gpuiris.gallery.index_files import IndexFiles
 from gpuiris.gallery.manifest import MANIFEST, Manifest, SegmentEntry, segment_rows_for
 from gpuiris.gallery.reader import Gallery
-from gpuiris.gallery.sides import SideFiles
 from gpuiris.gallery.store import Store
-from gpuiris.records import Labels, Records, among, first_repeat, quoted
-from gpuiris.templates import Array, Templates
 
 
 def _vacant(folder: Path) -> bool:
@@ -29,7 +29,7 @@ def _sweep(folder: Path) -> Manifest:
     for path in [*folder.glob("segment-*.h5"), *folder.glob(f".*{PARTIAL}")]:
         if path.name not in named:
             path.unlink()
-    SideFiles(folder).sweep(manifest)
+    IndexFiles(folder).sweep(manifest)
     return manifest
 
 

@@ -11,10 +11,10 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 
 from gpuiris.backends.protocol import Backend
+from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring
+from gpuiris.core.templates import Array, Templates
 from gpuiris.gallery import Gallery, Segment
 from gpuiris.gallery.store import Store
-from gpuiris.scores import NO_BAR, Hits, Scoring
-from gpuiris.templates import Array, Templates
 
 Options: TypeAlias = Mapping[str, float]
 
@@ -28,22 +28,23 @@ class Goal:
     top: int | None = None
 
     @cached_property
-    def bar(self) -> int:
-        return self.scoring.bar(self.threshold)
+    def min_key(self) -> int:
+        return self.scoring.min_key(self.threshold)
 
-    def bars(self, probes: int) -> Array:
-        return np.full(probes, NO_BAR if self.top else self.bar)
+    def min_keys(self, probes: int) -> Array:
+        return np.full(probes, NO_MIN_KEY if self.top else self.min_key)
 
     def matches(self, hits: Hits) -> Array:
-        passed: Array = hits.merit(self.scoring) >= self.bar
+        passed: Array = hits.rank_key(self.scoring) >= self.min_key
         return passed
 
 
 @dataclass
-class Query:
+class ProbeBatch:
     """A batch of probes on its way through the segments.
 
-    `bars` is the least merit wanted of each probe. `enrolled_at` is the first probe's enrolment
+    `min_keys` is the least rank key wanted of each probe. `enrolled_at` is the first probe's
+    enrolment
     number where the probes are a run of the gallery's own records. `work` counts what is spent,
     and `spent_bits` each probe's bit comparisons.
     """
@@ -52,7 +53,7 @@ class Query:
     backend: Backend
     goal: Goal
     probes: Templates
-    bars: Array
+    min_keys: Array
     enrolled_at: int | None = None
     work: Counter[str] = field(default_factory=Counter)
 
@@ -76,27 +77,31 @@ class Query:
         pairs = np.array(np.divmod(keys[np.diff(keys, prepend=-1) > 0], len(segment)))
         self._count_scored(pairs[0])
         gallery = segment.templates(pairs[1])
-        return self.backend.score_pairs(self.probes, gallery, pairs, self.goal.scoring, self.bars)
+        return self.backend.score_pairs(
+            self.probes, gallery, pairs, self.goal.scoring, self.min_keys
+        )
 
     def scan(self, gallery: Templates, rows: int, which: Array | None = None) -> Hits:
         """Search the first `rows` templates exactly, with all the probes or with `which`."""
         if which is not None and len(which) == len(self.probes):
             which = None
-        probes, bars = (
-            (self.probes, self.bars) if which is None else (self.probes[which], self.bars[which])
+        probes, min_keys = (
+            (self.probes, self.min_keys)
+            if which is None
+            else (self.probes[which], self.min_keys[which])
         )
         self._count_scored(np.arange(len(probes)) if which is None else which, rows)
         scoring, top = self.goal.scoring, self.goal.top
-        # Each probe's K-th best so far is the bar for the next stretch, which is much longer.
-        start, stop = 0, min(rows, 4 * top) if top and (bars == NO_BAR).any() else rows
+        # Each probe's K-th best so far is the min_key for the next stretch, which is much longer.
+        start, stop = 0, min(rows, 4 * top) if top and (min_keys == NO_MIN_KEY).any() else rows
         hits = Hits.join([])
         while start < rows and len(probes):
             hits = Hits.join(
-                [hits, self.backend.scan(probes, gallery, slice(start, stop), scoring, bars)]
+                [hits, self.backend.scan(probes, gallery, slice(start, stop), scoring, min_keys)]
             )
             if top:
                 hits = hits.ranked(scoring, top)
-                bars = raised_bars(bars, hits, scoring, top)
+                min_keys = raised_min_keys(min_keys, hits, scoring, top)
             start, stop = stop, min(rows, 8 * stop)
         return hits if which is None else hits.renumbered(probes=which)
 
@@ -106,12 +111,12 @@ class Query:
         return hits.renumbered(gallery=rows)
 
 
-def raised_bars(bars: Array, ranked: Hits, scoring: Scoring, top: int) -> Array:
+def raised_min_keys(min_keys: Array, ranked: Hits, scoring: Scoring, top: int) -> Array:
     """Bars that a later record must reach to enter the top. In a tie the earlier record stays."""
     last = ranked[ranked.ranks() == top]
-    bars = bars.copy()
-    bars[last.probe] = np.maximum(bars[last.probe], last.merit(scoring) + 1)
-    return bars
+    min_keys = min_keys.copy()
+    min_keys[last.probe] = np.maximum(min_keys[last.probe], last.rank_key(scoring) + 1)
+    return min_keys
 
 
 @dataclass(frozen=True)
@@ -143,10 +148,10 @@ class Method:
     def index(self, segment: Segment, backend: Backend) -> Store:
         return segment.index(self.name, self.index_settings, lambda own: self.build(own, backend))
 
-    def prepare(self, query: Query) -> Any:
+    def prepare(self, batch: ProbeBatch) -> Any:
         """The form of the probes that `search` takes, made once for all segments."""
         return None
 
-    def search(self, query: Query, prepared: Any, segment: Segment, rows: int) -> Hits:
+    def search(self, batch: ProbeBatch, prepared: Any, segment: Segment, rows: int) -> Hits:
         """Exactly scored hits among the segment's first `rows` rows, each once, in any order."""
         raise NotImplementedError

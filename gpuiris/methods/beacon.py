@@ -1,7 +1,7 @@
 """Multi-collision search, after Hao, Daugman and Zielinski (2008).
 
 A template's bits spell many short keys, each with a table of its own. Captures of one eye share
-several keys, and strangers hardly ever do. The tables are one sparse matrix of key values by
+several keys, and impostors hardly ever do. The tables are one sparse matrix of key values by
 templates, so a sparse product counts the collisions of a whole batch.
 """
 
@@ -12,14 +12,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from gpuiris.backends.protocol import Backend
+from gpuiris.core.scores import Scoring
+from gpuiris.core.templates import Array, Templates, chunks
+from gpuiris.core.threads import parallel
+from gpuiris.formats.texture import correlations
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.store import Store
 from gpuiris.methods.base import Goal, Options
 from gpuiris.methods.shortlist import Shortlist, stepped_shifts
-from gpuiris.scores import Scoring
-from gpuiris.templates import Array, Templates, spans
-from gpuiris.texture import correlations
-from gpuiris.threads import parallel
 
 SAMPLE = 256
 RELIABLE_SHARE = 0.6  # of the positions, those that are masked least
@@ -45,16 +45,16 @@ def key_values(templates: Templates, positions: Array, shifts: Array, enrolled: 
     places = (
         positions[0] * geometry.columns + (positions[1] - shifts[:, None, None]) % geometry.columns
     )
-    for some in spans(len(templates), geometry.chunk_rows):
-        own = templates[some]
-        seed, shape = (some.start + 1, own.codes.shape) if enrolled else (0, own.codes.shape[1:])
+    for chunk in chunks(len(templates), geometry.chunk_rows):
+        own = templates[chunk]
+        seed, shape = (chunk.start + 1, own.codes.shape) if enrolled else (0, own.codes.shape[1:])
         noise = np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
         filled = np.unpackbits(
             own.codes & own.masks | noise & ~own.masks, axis=-1, count=geometry.columns
         )
         by_position = np.ascontiguousarray(filled.reshape(len(own), -1).T)
         spelt = sum(by_position[places[:, bit]] * np.uint16(1 << bit) for bit in range(bits))
-        values[some] = np.moveaxis(np.asarray(spelt), -1, 0) + (np.arange(keys) << bits)
+        values[chunk] = np.moveaxis(np.asarray(spelt), -1, 0) + (np.arange(keys) << bits)
     return values
 
 
@@ -64,7 +64,7 @@ class Beacon(Shortlist):
     at one shift. Every `step`-th shift is tried."""
 
     name = "beacon"
-    dial, widest = "collisions", 0
+    parameter, widest = "collisions", 0
     options: ClassVar[Mapping[str, tuple[float, float]]] = {
         "collisions": (widest, 1024),
         "keys": (1, 1024),
@@ -112,8 +112,8 @@ class Beacon(Shortlist):
         tables = csr_array((ones, rows.ravel(), starts), (len(starts) - 1, size))
         listed = np.full((len(probes), size), self.collisions == 0)
 
-        def collide(some: slice) -> None:
-            own = values[some].ravel()
+        def collide(chunk: slice) -> None:
+            own = values[chunk].ravel()
             ends = np.arange(0, len(own) + 1, self.keys, dtype=np.int32)
             asked = csr_array(
                 (np.ones(len(own), np.int16), own, ends), (len(ends) - 1, len(starts) - 1)
@@ -121,7 +121,7 @@ class Beacon(Shortlist):
             counts = asked @ tables
             places = np.flatnonzero(counts.data >= self.collisions)
             query = np.searchsorted(counts.indptr, places, "right") - 1
-            listed[some.start + query // len(shifts), counts.indices[places]] = True
+            listed[chunk.start + query // len(shifts), counts.indices[places]] = True
 
-        parallel(collide, spans(len(probes), max(1, (1 << 20) // size)))
+        parallel(collide, chunks(len(probes), max(1, (1 << 20) // size)))
         return listed, 32 * (starts[values + 1] - starts[values]).sum(axis=(1, 2))

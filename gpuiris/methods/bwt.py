@@ -13,11 +13,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpuiris.backends.protocol import Backend
+from gpuiris.core.scores import Scoring
+from gpuiris.core.templates import Array, Templates, chunks, count_bits
+from gpuiris.core.threads import parallel
 from gpuiris.gallery.store import Store
 from gpuiris.methods.shortlist import Binned
-from gpuiris.scores import Scoring
-from gpuiris.templates import Array, Templates, count_bits, spans
-from gpuiris.threads import parallel
 
 
 def interval_lengths(templates: Templates, length: int, bands: int) -> Array:
@@ -25,17 +25,17 @@ def interval_lengths(templates: Templates, length: int, bands: int) -> Array:
     geometry, patterns = templates.geometry, 1 << length
     starts = np.searchsorted(np.arange(geometry.rows) * bands // geometry.rows, np.arange(bands))
 
-    def count(some: slice) -> Array:
-        own = templates[some]
+    def count(chunk: slice) -> Array:
+        own = templates[chunk]
         starting = [own.masks]  # for each pattern so far, the rotations that start with it
         for bit in range(length):
-            turned = own.rolled(-bit)
+            turned = own.rotated(-bit)
             values = ~turned.codes & turned.masks, turned.codes & turned.masks
             starting = [rotations & value for rotations in starting for value in values]
         rows = count_bits(np.array(starting).reshape(-1, geometry.row_bytes))
         return np.add.reduceat(rows.reshape(patterns, len(own), -1), starts, 2).transpose(1, 2, 0)
 
-    return np.concatenate(parallel(count, spans(len(templates), geometry.chunk_rows)))
+    return np.concatenate(parallel(count, chunks(len(templates), geometry.chunk_rows)))
 
 
 def _shares(counts: Array) -> Array:
@@ -55,7 +55,7 @@ class Bwt(Binned):
     """Patterns have `length` bits. The probe's densest `share` of the `bands` is searched."""
 
     name = "bwt"
-    dial, widest = "share", 1.0
+    parameter, widest = "share", 1.0
     options: ClassVar[Mapping[str, tuple[float, float]]] = {
         "share": (0.0, widest),
         "length": (1, 6),

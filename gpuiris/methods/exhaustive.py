@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gpuiris.core.scores import Hits
 from gpuiris.gallery import Segment
-from gpuiris.methods.base import Method, Query
-from gpuiris.scores import Hits
+from gpuiris.methods.base import Method, ProbeBatch
 
 
 @dataclass(frozen=True)
@@ -17,5 +17,5 @@ class Exhaustive(Method):
     def exact(self) -> bool:
         return True
 
-    def search(self, query: Query, prepared: Any, segment: Segment, rows: int) -> Hits:
-        return query.scan(segment.templates(slice(rows)), rows)
+    def search(self, batch: ProbeBatch, prepared: Any, segment: Segment, rows: int) -> Hits:
+        return batch.scan(segment.templates(slice(rows)), rows)

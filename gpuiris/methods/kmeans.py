@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpuiris.backends.protocol import Backend
+from gpuiris.core.scores import Scoring
+from gpuiris.core.templates import Array, Templates
 from gpuiris.gallery.store import Store
 from gpuiris.methods.shortlist import (
     Binned,
@@ -18,8 +20,6 @@ from gpuiris.methods.shortlist import (
     stepped_shifts,
     to_unit,
 )
-from gpuiris.scores import Scoring
-from gpuiris.templates import Array, Templates
 
 
 def block_means(templates: Templates) -> Array:
@@ -39,7 +39,7 @@ class Kmeans(Binned):
     """`share` of a segment's `clusters` are searched. By default there are the root of its size."""
 
     name = "kmeans"
-    dial, widest = "share", 1.0
+    parameter, widest = "share", 1.0
     options: ClassVar[Mapping[str, tuple[float, float]]] = {
         "share": (0.0, widest),
         "clusters": (1, 2048),
@@ -65,7 +65,7 @@ class Kmeans(Binned):
         centroids = index.read("centroids")
         shifts = stepped_shifts(scoring, max(1, block_width(scoring.geometry) // 2))
         apart = np.min(
-            [distances(block_means(probes.rolled(shift)), centroids) for shift in shifts], axis=0
+            [distances(block_means(probes.rotated(shift)), centroids) for shift in shifts], axis=0
         )
         places = apart.argsort(axis=1, kind="stable").argsort(axis=1)
         return places < math.ceil(self.share * len(centroids)), 16 * len(shifts) * centroids.size

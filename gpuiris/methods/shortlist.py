@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from gpuiris.backends.protocol import Backend
+from gpuiris.core.scores import Hits, Scoring
+from gpuiris.core.templates import Array, Geometry, Templates, chunks
+from gpuiris.core.threads import parallel
 from gpuiris.gallery import Gallery, Segment
 from gpuiris.gallery.store import Store
-from gpuiris.methods.base import Goal, Method, Options, Query
-from gpuiris.scores import Hits, Scoring
-from gpuiris.templates import Array, Geometry, Templates, spans
-from gpuiris.threads import parallel
+from gpuiris.methods.base import Goal, Method, Options, ProbeBatch
 
 HELD_PAIRS = 1 << 23
 MAX_FEATURES = 2048
@@ -38,14 +38,14 @@ def block_width(geometry: Geometry) -> int:
 
 def stepped_shifts(scoring: Scoring, step: int) -> Array:
     """Shifts about `step` apart, with zero and both limits among them."""
-    count = -(-scoring.reach // step)
-    return np.linspace(-scoring.reach, scoring.reach, 2 * count + 1).round().astype(int)
+    count = -(-scoring.max_shift // step)
+    return np.linspace(-scoring.max_shift, scoring.max_shift, 2 * count + 1).round().astype(int)
 
 
 def features_of(templates: Templates, describe: Callable[[Array], Array]) -> Array:
     """`describe` of the templates' `signs`, at unit length."""
-    chunks = spans(len(templates), templates.geometry.chunk_rows)
-    return np.concatenate(parallel(lambda some: to_unit(describe(signs(templates[some]))), chunks))
+    parts = chunks(len(templates), templates.geometry.chunk_rows)
+    return np.concatenate(parallel(lambda chunk: to_unit(describe(signs(templates[chunk]))), parts))
 
 
 def to_unit(features: Array) -> Array:
@@ -89,9 +89,9 @@ def _threads() -> Any:
 
 @dataclass(frozen=True)
 class Shortlist(Method):
-    """The option `dial` trades hit rate against penetration. At `widest` every row is listed."""
+    """The option `parameter` trades hit rate against penetration. `widest` lists every row."""
 
-    dial: ClassVar[str]
+    parameter: ClassVar[str]
     widest: ClassVar[float]
 
     @classmethod
@@ -104,14 +104,14 @@ class Shortlist(Method):
         """Bool (probes, the index's rows); and the bits of the index that each probe read."""
         raise NotImplementedError
 
-    def search(self, query: Query, prepared: None, segment: Segment, rows: int) -> Hits:
-        index, found = self.index(segment, query.backend), []
-        read = np.zeros(len(query.probes), np.int64)
-        for some in spans(len(query.probes), min(256, max(1, HELD_PAIRS // len(segment)))):
-            listed, read[some] = self.shortlist(query.probes[some], query.goal.scoring, index)
+    def search(self, batch: ProbeBatch, prepared: None, segment: Segment, rows: int) -> Hits:
+        index, found = self.index(segment, batch.backend), []
+        read = np.zeros(len(batch.probes), np.int64)
+        for chunk in chunks(len(batch.probes), min(256, max(1, HELD_PAIRS // len(segment)))):
+            listed, read[chunk] = self.shortlist(batch.probes[chunk], batch.goal.scoring, index)
             probes, candidates = np.nonzero(listed[:, :rows])
-            found.append(query.score(segment, probes + some.start, candidates))
-        query.spend("lookups", 1, read)
+            found.append(batch.score(segment, probes + chunk.start, candidates))
+        batch.spend("lookups", 1, read)
         return Hits.join(found)
 
 
@@ -130,12 +130,12 @@ class Binned(Shortlist):
         searched, read = self.searched(probes, scoring, index)
         return searched[:, index.read("bins")], read
 
-    def search(self, query: Query, prepared: None, segment: Segment, rows: int) -> Hits:
-        index, found = self.index(segment, query.backend), []
-        searched, read = self.searched(query.probes, query.goal.scoring, index)
-        query.spend("lookups", 1, read)
+    def search(self, batch: ProbeBatch, prepared: None, segment: Segment, rows: int) -> Hits:
+        index, found = self.index(segment, batch.backend), []
+        searched, read = self.searched(batch.probes, batch.goal.scoring, index)
+        batch.spend("lookups", 1, read)
         bins = index.read("bins")[:rows]
         for number in np.flatnonzero(searched.any(axis=0)):
             members, which = np.flatnonzero(bins == number), np.flatnonzero(searched[:, number])
-            found.append(query.scan_rows(segment, members, which))
+            found.append(batch.scan_rows(segment, members, which))
         return Hits.join(found)

@@ -13,6 +13,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpuiris.backends.protocol import Backend
+from gpuiris.core.scores import Scoring
+from gpuiris.core.templates import Array, Geometry, Templates, chunks
 from gpuiris.gallery.store import Store
 from gpuiris.methods.shortlist import (
     Shortlist,
@@ -22,8 +24,6 @@ from gpuiris.methods.shortlist import (
     features_of,
     stepped_shifts,
 )
-from gpuiris.scores import Scoring
-from gpuiris.templates import Array, Geometry, Templates, spans
 
 BRANCHES = range(2, 12)
 SMALLEST_SPLIT = 64  # a node with fewer members has them as its leaves
@@ -95,7 +95,7 @@ class Wavelet(Shortlist):
     """`residual` is the chapter's xi, in lengths of a signal; unrelated ones are 1.41 apart."""
 
     name = "wavelet"
-    dial, widest = "residual", 1000.0
+    parameter, widest = "residual", 1000.0
     options: ClassVar[Mapping[str, tuple[float, float]]] = {
         "residual": (0.0, widest),
         "alpha": (0.0, 0.15),
@@ -154,13 +154,13 @@ class Wavelet(Shortlist):
     def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, Array]:
         nodes, rows, leaves = map(index.read, ("nodes", "rows", "leaves"))
         shifts = stepped_shifts(scoring, max(1, block_width(scoring.geometry) // 2))
-        queries = features(Templates.join([probes.rolled(s) for s in shifts])).astype(np.float32)
+        queries = features(Templates.join([probes.rotated(s) for s in shifts])).astype(np.float32)
         left, read = self._residuals(queries, levels(scoring.geometry), index)
         ends = np.flatnonzero(nodes[:, 1] == nodes[:, 2])
         ends = ends[np.argsort(nodes[ends, 3])]
         parents = ends.repeat(nodes[ends, 4] - nodes[ends, 3])
         listed = np.zeros((len(probes), len(rows)), bool)
-        for run in spans(len(rows), LEAF_RUN):
+        for run in chunks(len(rows), LEAF_RUN):
             # A leaf is a cluster of one, whose radius is zero.
             apart = distances(queries, leaves[run])
             query, leaf = np.divmod(np.flatnonzero(apart < self.residual + 1e-3), apart.shape[1])

@@ -24,9 +24,9 @@ from gpuiris.backends.protocol import (
     FilterShape,
     Patterns,
 )
-from gpuiris.scores import NO_BAR, Hits, Scoring, lowered
-from gpuiris.templates import Array, Templates, spans
-from gpuiris.threads import parallel, shares, usable_cores
+from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring, key_fractions
+from gpuiris.core.templates import Array, Templates, chunks
+from gpuiris.core.threads import parallel, thread_chunks, usable_cores
 
 # With fewer probes or rows than these, scoring every pair costs less than slicing a tile.
 MIN_SLICED_PROBES, MIN_SLICED_ROWS = 8, 100
@@ -58,12 +58,19 @@ class CpuBackend:
 
     def _tile_jobs(self, probes: int, rows: int, most: int) -> list[tuple[slice, slice]]:
         """Slices of probes and runs of at most `most` tiles, enough to occupy every thread."""
-        runs = shares(-(-rows // LANES), most=most)
+        runs = thread_chunks(-(-rows // LANES), most=most)
         parts = -(-2 * usable_cores() // max(1, len(runs))) if usable_cores() > 1 else 1
-        return [(some, run) for some in spans(probes, max(32, -(-probes // parts))) for run in runs]
+        return [
+            (chunk, run) for chunk in chunks(probes, max(32, -(-probes // parts))) for run in runs
+        ]
 
     def _score(
-        self, probes: Templates, gallery: Templates, listed: Array, scoring: Scoring, bars: Array
+        self,
+        probes: Templates,
+        gallery: Templates,
+        listed: Array,
+        scoring: Scoring,
+        min_keys: Array,
     ) -> Hits:
         out = np.empty((5, listed.shape[1]), np.int32)
         kept = exact.score_pairs(
@@ -72,22 +79,22 @@ class CpuBackend:
             probes.columns,
             scoring.shifts,
             scoring.normalised,
-            frozen(bars, np.int64),
+            frozen(min_keys, np.int64),
             exact.new_scratch(scoring.geometry.code_bytes, len(scoring.shifts)),
             out,
         )
         return Hits.of(*out[:, :kept].copy())
 
     def score_pairs(
-        self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, bars: Array
+        self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, min_keys: Array
     ) -> Hits:
-        def work(some: slice) -> Hits:
-            return self._score(probes, gallery, pairs[:, some], scoring, bars)
+        def work(chunk: slice) -> Hits:
+            return self._score(probes, gallery, pairs[:, chunk], scoring, min_keys)
 
-        return Hits.join(parallel(work, shares(pairs.shape[1], 256, 1 << 16)))
+        return Hits.join(parallel(work, thread_chunks(pairs.shape[1], 256, 1 << 16)))
 
     def scan(
-        self, probes: Templates, gallery: Templates, rows: slice, scoring: Scoring, bars: Array
+        self, probes: Templates, gallery: Templates, rows: slice, scoring: Scoring, min_keys: Array
     ) -> Hits:
         count = rows.stop - rows.start
         if count == 0:
@@ -100,43 +107,43 @@ class CpuBackend:
             sliced
             and few_rows
             and len(probes) >= MIN_SLICED_ROWS
-            and bars.min() == bars.max() > NO_BAR
+            and min_keys.min() == min_keys.max() > NO_MIN_KEY
         ):
-            # With one bar the bound is symmetric, and it is cheapest with the larger side sliced.
+            # With one min key the bound is symmetric, and cheapest with the larger set sliced.
             few, everyone = gallery[rows], slice(0, len(probes))
-            marks = self._bound(few, probes, everyone, scoring, bars[:count], layout)
+            marks = self._bound(few, probes, everyone, scoring, min_keys[:count], layout)
             pairs = slicing.marked_pairs(marks)[::-1]
             pairs = pairs[:, np.argsort(pairs[0], kind="stable")]
-            return self.score_pairs(probes, few, pairs, scoring, bars).moved(0, rows.start)
-        for batch in spans(len(probes), size):
-            some, own_bars = probes[batch], bars[batch]
-            enough = len(some) >= MIN_SLICED_PROBES and count >= MIN_SLICED_ROWS
-            if sliced and enough and own_bars.max() > NO_BAR:
-                marks = self._bound(some, gallery, rows, scoring, own_bars, layout)
-                hits = self._score_marked(some, gallery[rows], marks, scoring, own_bars)
+            return self.score_pairs(probes, few, pairs, scoring, min_keys).offset(0, rows.start)
+        for batch in chunks(len(probes), size):
+            chunk, chunk_min_keys = probes[batch], min_keys[batch]
+            enough = len(chunk) >= MIN_SLICED_PROBES and count >= MIN_SLICED_ROWS
+            if sliced and enough and chunk_min_keys.max() > NO_MIN_KEY:
+                marks = self._bound(chunk, gallery, rows, scoring, chunk_min_keys, layout)
+                hits = self._score_marked(chunk, gallery[rows], marks, scoring, chunk_min_keys)
             else:
-                hits = self._score_all(some, gallery[rows], scoring, own_bars)
-            found.append(hits.moved(batch.start, rows.start))
+                hits = self._score_all(chunk, gallery[rows], scoring, chunk_min_keys)
+            found.append(hits.offset(batch.start, rows.start))
         return Hits.join(found)
 
     def _score_all(
-        self, probes: Templates, gallery: Templates, scoring: Scoring, bars: Array
+        self, probes: Templates, gallery: Templates, scoring: Scoring, min_keys: Array
     ) -> Hits:
-        def work(some: slice) -> Hits:
-            listed = np.array(np.divmod(np.arange(some.start, some.stop), len(gallery)))
-            return self._score(probes, gallery, listed, scoring, bars)
+        def work(chunk: slice) -> Hits:
+            listed = np.array(np.divmod(np.arange(chunk.start, chunk.stop), len(gallery)))
+            return self._score(probes, gallery, listed, scoring, min_keys)
 
-        return Hits.join(parallel(work, shares(len(probes) * len(gallery), 256, 1 << 16)))
+        return Hits.join(parallel(work, thread_chunks(len(probes) * len(gallery), 256, 1 << 16)))
 
     def _score_marked(
-        self, probes: Templates, gallery: Templates, marks: Array, scoring: Scoring, bars: Array
+        self, probes: Templates, gallery: Templates, marks: Array, scoring: Scoring, min_keys: Array
     ) -> Hits:
-        def work(some: slice) -> Hits:
-            listed = slicing.marked_pairs(marks[some])
-            listed[0] += some.start
-            return self._score(probes, gallery, listed, scoring, bars)
+        def work(chunk: slice) -> Hits:
+            listed = slicing.marked_pairs(marks[chunk])
+            listed[0] += chunk.start
+            return self._score(probes, gallery, listed, scoring, min_keys)
 
-        return Hits.join(parallel(work, shares(len(probes), most=32)))
+        return Hits.join(parallel(work, thread_chunks(len(probes), most=32)))
 
     def _bound(
         self,
@@ -144,7 +151,7 @@ class CpuBackend:
         gallery: Templates,
         rows: slice,
         scoring: Scoring,
-        bars: Array,
+        min_keys: Array,
         layout: bound.Layout,
     ) -> Array:
         geometry, shifts = scoring.geometry, scoring.shifts
@@ -152,47 +159,47 @@ class CpuBackend:
         ends = np.zeros((len(probes), 3, -(-geometry.rows // layout.band_rows) + 1), np.int64)
         cores = np.empty((len(probes), -(-geometry.code_bytes // BYTES) * BYTES), np.uint8)
 
-        def list_terms(some: slice) -> None:
+        def list_terms(chunk: slice) -> None:
             bound.list_terms(
-                frozen(probes.codes[some]),
-                frozen(probes.masks[some]),
+                frozen(probes.codes[chunk]),
+                frozen(probes.masks[chunk]),
                 geometry.columns,
                 shifts,
                 layout.band_rows,
-                terms[some],
-                ends[some],
-                cores[some],
+                terms[chunk],
+                ends[chunk],
+                cores[chunk],
                 exact.new_scratch(geometry.code_bytes, len(shifts)),
             )
 
-        parallel(list_terms, shares(len(probes), 8))
-        fractions = lowered(bars)
+        parallel(list_terms, thread_chunks(len(probes), 8))
+        fractions = key_fractions(min_keys)
         codes, masks = _flat(gallery.codes[rows]), _flat(gallery.masks[rows])
         own_valid, valid = frozen(probes.valid_bits), frozen(gallery.valid_bits[rows])
         marks = np.zeros((len(probes), -(-len(codes) // 64)), np.int64)
 
         def mark(job: tuple[slice, slice]) -> None:
-            some, run = job
+            chunk, run = job
             planes, squares = slicing.new_planes(2 * layout.positions), slicing.new_squares()
             numbers = slicing.new_planes((bound.GROUP * len(shifts) + 3) * bound.NUMBER_PLANES)
             for tile in range(run.start, run.stop):
                 lanes = slice(tile * LANES, (tile + 1) * LANES)
                 bound.mark_tile(
-                    terms[some],
-                    ends[some],
-                    cores[some],
-                    own_valid[some],
-                    fractions[some],
+                    terms[chunk],
+                    ends[chunk],
+                    cores[chunk],
+                    own_valid[chunk],
+                    fractions[chunk],
                     codes[lanes],
                     masks[lanes],
                     valid[lanes],
                     layout.places,
-                    (geometry.rows, geometry.columns, scoring.reach),
+                    (geometry.rows, geometry.columns, scoring.max_shift),
                     scoring.normalised,
                     planes,
                     numbers,
                     squares,
-                    marks[some],
+                    marks[chunk],
                     tile * WORDS,
                 )
 
@@ -208,11 +215,11 @@ class CpuBackend:
         couples = -(-len(patterns.codes) // 2)
         starts = np.zeros(3 * couples + 1, np.int64)
 
-        def lists(some: slice) -> tuple[Array, ...]:
-            own = (array[2 * some.start : 2 * some.stop] for array in words)
-            return *own, starts[3 * some.start : 3 * some.stop + 1]
+        def lists(chunk: slice) -> tuple[Array, ...]:
+            own = (array[2 * chunk.start : 2 * chunk.stop] for array in words)
+            return *own, starts[3 * chunk.start : 3 * chunk.stop + 1]
 
-        parts = [lists(some) for some in shares(couples, 32)]
+        parts = [lists(chunk) for chunk in thread_chunks(couples, 32)]
         parallel(lambda part: screen.count_terms(*part[:2], part[2][1:]), parts)
         self._scratch.latest = None
         terms = self._reused("screen", (starts.cumsum(out=starts)[-1],))
@@ -227,12 +234,12 @@ class CpuBackend:
 
         def work(job: tuple[slice, slice]) -> Array:
             couples, run = job
-            some = slice(2 * couples.start, 2 * couples.stop)
+            chunk = slice(2 * couples.start, 2 * couples.stop)
             taken = order[run.start * LANES : run.stop * LANES]
             found = screen.screen_run(
                 terms,
                 starts[3 * couples.start : 3 * couples.stop + 1],
-                *(frozen(array[some]) for array in own),
+                *(frozen(array[chunk]) for array in own),
                 frozen(gather(grid, taken)),
                 levels[taken],
                 places,
@@ -240,7 +247,7 @@ class CpuBackend:
                 slicing.new_planes(3 * slicing.COUNT_PLANES),
                 slicing.new_squares(),
             )
-            found[:, 0] += some.start
+            found[:, 0] += chunk.start
             found[:, 1] = taken[found[:, 1]]
             return found
 
@@ -258,24 +265,24 @@ class CpuBackend:
             frozen(shifts, np.int64),
         )
 
-        def work(some: slice) -> None:
-            bits = frozen(templates.codes[some]), frozen(templates.masks[some])
-            forest.transform(*bits, templates.columns, *settings, nodes[some])
+        def work(chunk: slice) -> None:
+            bits = frozen(templates.codes[chunk]), frozen(templates.masks[chunk])
+            forest.transform(*bits, templates.columns, *settings, nodes[chunk])
 
-        parallel(work, shares(len(templates), 16))
+        parallel(work, thread_chunks(len(templates), 16))
         return nodes
 
     def select_roots(self, probes: Array, roots: Array, weights: Array, count: int) -> Array:
         trees, shifts = len(weights), probes.shape[1]
-        selected, runs = np.empty((3, len(probes), count), np.int32), spans(trees, TILE)
+        selected, runs = np.empty((3, len(probes), count), np.int32), chunks(trees, TILE)
         tiled = probes.shape[0] * shifts >= MIN_TILED_NODES and probes[:, :, -1].max() <= MOST_BITS
         theirs = frozen(roots[:trees])
         if tiled:
             tiles = aligned((len(runs), *tile_shape(roots)), np.uint8)
             parallel(lambda at: lay_tile(theirs[runs[at]], tiles[at]), range(len(runs)))
 
-        def work(some: slice) -> None:
-            nodes = frozen(probes[some]).reshape(-1, *roots.shape[1:])
+        def work(chunk: slice) -> None:
+            nodes = frozen(probes[chunk]).reshape(-1, *roots.shape[1:])
             scores = aligned((len(runs), len(nodes), TILE), np.int32)
             score_tiles(nodes, tiles, scores) if tiled else score_each(nodes, theirs, scores)
             scores = scores.reshape(len(runs), -1, shifts, TILE)
@@ -284,9 +291,9 @@ class CpuBackend:
             keys.partition(count - 1)
             chosen = np.sort(keys[:, :count] & 0xFFFFFFFF)
             own = scores[chosen // TILE, np.arange(len(best))[:, None], :, chosen % TILE]
-            selected[:, some] = chosen, own.argmax(axis=2), own.max(axis=2)
+            selected[:, chunk] = chosen, own.argmax(axis=2), own.max(axis=2)
 
-        parallel(work, shares(len(probes), most=64))
+        parallel(work, thread_chunks(len(probes), most=64))
         return selected
 
     def descend(self, probes: Array, nodes: Array, selected: Array, rule: Descent) -> Array:
@@ -296,9 +303,9 @@ class CpuBackend:
         starts = np.stack([own, selected[0], selected[2]], axis=-1).reshape(-1, 3)[order]
         ends, numbers = np.empty((len(order), 4), np.int32), tuple(map(int, rule))
 
-        def work(some: slice) -> None:
-            forest.descend(frozen(probes), frozen(nodes), starts[some], numbers, ends[some])
+        def work(chunk: slice) -> None:
+            forest.descend(frozen(probes), frozen(nodes), starts[chunk], numbers, ends[chunk])
 
-        parallel(work, shares(len(order), 256))
+        parallel(work, thread_chunks(len(order), 256))
         ends[order] = ends.copy()
         return ends.T.reshape(4, *selected.shape[1:])

@@ -7,7 +7,7 @@ over the probe a and the gallery template b, and
 
 which has a term only where the probe changes from one column to the next. Iris codes are smooth,
 so one full sum and a short one for each further shift give every m(s) exactly. The largest,
-with limits on n taken from the masks, bounds the pair's merit.
+with limits on n taken from the masks, bounds the pair's rank_key.
 
 The gallery tile is bit-sliced: for each position, a plane of valid zeros, then one of valid
 ones. Each row repeats `reach` columns at either end, so a shift is an offset.
@@ -21,8 +21,8 @@ from gpuiris.backends.cpu import exact, slicing
 from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.slicing import BLOCK, MAX_BLOCKS
 from gpuiris.backends.cpu.vectors import BYTES, helper, kernel
-from gpuiris.scores import Scoring
-from gpuiris.templates import Array
+from gpuiris.core.scores import Scoring
+from gpuiris.core.templates import Array
 
 POSITION = 2 * BYTES
 BAND_BYTES = 300_000  # the rows of a tile that are worked on at once, to stay in the L2 cache
@@ -44,9 +44,9 @@ class Layout:
     @classmethod
     def of(cls, scoring: Scoring) -> "Layout":
         geometry = scoring.geometry
-        width = geometry.columns + 2 * scoring.reach
+        width = geometry.columns + 2 * scoring.max_shift
         column = np.arange(8 * geometry.row_bytes) ^ 7
-        position = np.arange(geometry.rows)[:, None] * width + scoring.reach + column
+        position = np.arange(geometry.rows)[:, None] * width + scoring.max_shift + column
         spare = geometry.rows * width
         places = np.where(column < geometry.columns, position, spare).ravel() * POSITION
         return cls(v.frozen(places, np.int64), spare + 1, max(1, BAND_BYTES // (width * POSITION)))
@@ -132,10 +132,10 @@ def _finish_tile(tile: int, rows: int, columns: int, reach: int) -> None:
 
 
 @helper
-def _may_reach(m: int, least: int, most: int, normalised: bool, bar: float) -> bool:
-    """Whether m reaches the bar for some n from `least` to `most`."""
+def _may_reach(m: int, least: int, most: int, normalised: bool, min_key: float) -> bool:
+    """Whether m reaches the min_key for some n from `least` to `most`."""
     lead = m * abs(m) if normalised else m
-    return lead >= bar * (max(least, abs(m), 1) if bar >= 0 else most)
+    return lead >= min_key * (max(least, abs(m), 1) if min_key >= 0 else most)
 
 
 @kernel
@@ -144,7 +144,7 @@ def mark_tile(
     ends: Array,
     cores: Array,
     probe_valid: Array,
-    bars: Array,
+    min_keys: Array,
     codes: Array,
     masks: Array,
     gallery_valid: Array,
@@ -157,9 +157,9 @@ def mark_tile(
     marks: Array,
     first_word: int,
 ) -> None:
-    """Set a bit of `marks` for each pair of a probe and a tile's template that may reach its bar.
+    """Set a bit of `marks` for each pair of a probe and a template that may reach its min key.
 
-    `bars` are merits as plain fractions, rounded down. `numbers` is scratch for
+    `min_keys` are rank_keys as plain fractions, rounded down. `numbers` is scratch for
     `GROUP * shifts + 3` numbers; the last one stays zero.
     """
     rows, columns, reach = shape
@@ -203,7 +203,7 @@ def mark_tile(
             for step in range(1, shifts):
                 slicing.accumulate(own, own + step * number, width)
                 slicing.keep_larger(largest, own, width)
-            valid, bar = probe_valid[probe], bars[probe]
+            valid, min_key = probe_valid[probe], min_keys[probe]
             for word in range((len(codes) + 63) // 64):
                 lanes[:] = -bits
                 for plane in range(width):
@@ -213,7 +213,7 @@ def mark_tile(
                 others, passed = gallery_valid[64 * word : 64 * word + 64], 0
                 for lane in range(len(others)):
                     least, most = valid + others[lane] - bits, min(valid, others[lane])
-                    passed |= int(_may_reach(lanes[lane], least, most, normalised, bar)) << lane
+                    passed |= int(_may_reach(lanes[lane], least, most, normalised, min_key)) << lane
                 left = passed
                 while left:
                     # Two heavy masks need not overlap at all, going by their sizes. Count instead.
@@ -224,6 +224,6 @@ def mark_tile(
                     for at in range(0, size - BYTES + 1, BYTES):
                         both = v.both(v.load(core + at), v.load(mask + at))
                         shared = v.add(shared, v.count_ones(both))
-                    if not _may_reach(lanes[lane], v.total(shared), valid, normalised, bar):
+                    if not _may_reach(lanes[lane], v.total(shared), valid, normalised, min_key):
                         passed ^= 1 << lane
                 marks[probe, first_word + word] = passed

@@ -4,8 +4,8 @@ import numpy as np
 
 from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.vectors import BYTES, Vector, helper, kernel
-from gpuiris.scores import MERIT_BITS
-from gpuiris.templates import Array
+from gpuiris.core.scores import RANK_KEY_BITS
+from gpuiris.core.templates import Array
 
 TOGETHER = 4  # gallery templates that share each load of the probe
 
@@ -27,7 +27,7 @@ def _byte_at(row: Array, columns: int, column: int) -> int:
 
 @helper
 def turn(bits: Array, columns: int, shifts: Array, out: int, stride: int, wrapped: Array) -> None:
-    """Write the packed rows `bits`, rolled by each shift, at `out + place * stride`.
+    """Write the packed rows `bits`, rotated by each shift, at `out + place * stride`.
 
     Bits that pad a row come out arbitrary, and up to a vector past the last row is overwritten.
     `wrapped` is scratch for one row with its ends repeated, and two vectors more.
@@ -56,11 +56,11 @@ def turn(bits: Array, columns: int, shifts: Array, out: int, stride: int, wrappe
 
 
 @helper
-def merit(differing: int, valid: int, normalised: bool) -> int:
-    """`Scoring.merit` for one pair that overlaps."""
+def rank_key(differing: int, valid: int, normalised: bool) -> int:
+    """`Scoring.rank_key` for one pair that overlaps."""
     m = valid - 2 * differing
     whole, rest = divmod(m * abs(m) if normalised else m, valid)
-    return (whole << MERIT_BITS) + (rest << MERIT_BITS) // valid
+    return (whole << RANK_KEY_BITS) + (rest << RANK_KEY_BITS) // valid
 
 
 @helper
@@ -86,11 +86,11 @@ def score_pairs(
     columns: int,
     shifts: Array,
     normalised: bool,
-    bars: Array,
+    min_keys: Array,
     scratch: Array,
     out: Array,
 ) -> int:
-    """Write the pairs that reach their probe's bar to the columns of `out`; return how many.
+    """Write the pairs that reach their probe's min_key to the columns of `out`; return how many.
 
     `scratch` is zeroed uint8 (len(shifts) + TOGETHER + 1, 2, padded code bytes).
     """
@@ -143,7 +143,7 @@ def score_pairs(
                     best[k, 0], best[k, 1] = differing, valid
                     best[k, 2], best[k, 3] = shifts[place], lead
         for k in range(taken):
-            if best[k, 1] and merit(best[k, 0], best[k, 1], normalised) >= bars[probe]:
+            if best[k, 1] and rank_key(best[k, 0], best[k, 1], normalised) >= min_keys[probe]:
                 out[0, kept], out[1, kept] = probe, pairs[1, first + k]
                 out[2, kept], out[3, kept], out[4, kept] = best[k, 0], best[k, 1], best[k, 2]
                 kept += 1

@@ -7,8 +7,8 @@ from llvmlite import ir
 
 from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.vectors import BYTES, REGISTER, WORDS, helper, kernel, primitive
-from gpuiris.backends.protocol import SIMILARITY_SCALE, UNKNOWN
-from gpuiris.templates import Array
+from gpuiris.backends.protocol import SIMILARITY_SCALE, UNKNOWN_SIMILARITY
+from gpuiris.core.templates import Array
 
 _HALVES = ir.VectorType(ir.IntType(32), 2 * WORDS)
 _FLOATS = ir.VectorType(ir.FloatType(), 2 * WORDS)
@@ -106,7 +106,7 @@ def descend(probes: Array, nodes: Array, starts: Array, rule: tuple[int, ...], e
         node, similarity, compared, gain = 1, starts[i, 2], 0, 0
         while 0 < node < leaves and similarity < enough and gain < leap:
             child, before = v.address(nodes) + (tree + 2 * node - 2) * size, similarity
-            hasty = quick and before != UNKNOWN
+            hasty = quick and before != UNKNOWN_SIMILARITY
             node, similarity = 2 * node, similarity_of(own, child, words, row_bytes)
             compared += 1
             if not hasty or similarity < before:
@@ -114,7 +114,7 @@ def descend(probes: Array, nodes: Array, starts: Array, rule: tuple[int, ...], e
                 compared += 1
                 if hasty or right > similarity:
                     node, similarity = node + 1, right
-            if before != UNKNOWN:
+            if before != UNKNOWN_SIMILARITY:
                 gain = max(gain, similarity - before)
             if ordered and similarity < before:
                 node = 0

@@ -14,7 +14,7 @@ from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.forest import similarity_of
 from gpuiris.backends.cpu.vectors import BYTES, I64, kernel, primitive
 from gpuiris.backends.protocol import FILTER_GROUP, SIMILARITY_SCALE
-from gpuiris.templates import Array
+from gpuiris.core.templates import Array
 
 TILE = 4 * BYTES  # roots
 MOST_BITS = 255  # in a probe's filter, since counts are bytes

@@ -11,7 +11,7 @@ from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.slicing import COUNT_PLANES, SHORT
 from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, helper, kernel
 from gpuiris.backends.protocol import LEVELS
-from gpuiris.templates import Array
+from gpuiris.core.templates import Array
 
 TERM_BYTES = 1 << 18  # of patterns' terms that stay in the L2 cache while every tile passes
 NUMBER = COUNT_PLANES * BYTES

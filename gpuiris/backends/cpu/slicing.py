@@ -22,7 +22,7 @@ from gpuiris.backends.cpu.vectors import (
     kernel,
     primitive,
 )
-from gpuiris.templates import Array
+from gpuiris.core.templates import Array
 
 BLOCK, SHORT = 64, 16  # planes that one pass of the adder tree takes, and a pass at the end
 COUNT_PLANES = 12

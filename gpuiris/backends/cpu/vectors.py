@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_jitable, register_model
 
-from gpuiris.templates import Array
+from gpuiris.core.templates import Array
 
 _FEATURES = numba.config.CPU_FEATURES
 WORDS = 8 if "+avx512f" in (get_host_cpu_features() if _FEATURES is None else _FEATURES) else 4

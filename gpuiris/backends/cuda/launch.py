@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpuiris.backends.cuda.tiles import Tile, candidates, usual
-from gpuiris.templates import Array
+from gpuiris.core.templates import Array
 
 OnDevice: TypeAlias = Any
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuiris.backends.cuda.launch import THREADS, Device, OnDevice
 from gpuiris.backends.cuda.tiles import PATTERNS
-from gpuiris.templates import Array, spans
+from gpuiris.core.templates import Array, chunks
 
 MARKS = 32  # in a word
 
@@ -60,9 +60,9 @@ class Selection:
     def of_pairs(self, pairs: Array) -> Array:
         """(width, kept), from the host's (count, 2)."""
         upload, parts = self.device.upload, [self._nothing()]
-        for some in spans(len(pairs), self.capacity):
-            counts = upload([some.stop - some.start, 0], np.int32)
-            parts.append(self._run(upload(pairs[some], np.int32), counts)[1])
+        for chunk in chunks(len(pairs), self.capacity):
+            counts = upload([chunk.stop - chunk.start, 0], np.int32)
+            parts.append(self._run(upload(pairs[chunk], np.int32), counts)[1])
         return np.concatenate(parts, axis=1)
 
     def of_marks(self, marks: OnDevice, words: slice | None = None) -> Array:
@@ -76,5 +76,5 @@ class Selection:
         if listed <= capacity:
             return kept
         del pairs
-        parts = spans(stop, max(1, (stop - first) * capacity // (2 * listed)), first)
+        parts = chunks(stop, max(1, (stop - first) * capacity // (2 * listed)), first)
         return np.concatenate([self.of_marks(marks, part) for part in parts], axis=1)

@@ -8,8 +8,8 @@ import numpy as np
 from gpuiris.backends.cuda import FULL, CudaBackend
 from gpuiris.backends.protocol import FULL_WEIGHT, LEVELS, Backend, Descent, FilterShape, Patterns
 from gpuiris.backends.reference import NumpyBackend
-from gpuiris.scores import NO_BAR, Scoring
-from gpuiris.templates import Geometry, Templates
+from gpuiris.core.scores import NO_MIN_KEY, Scoring
+from gpuiris.core.templates import Geometry, Templates
 
 
 def _checks(cuda: CudaBackend) -> Iterator[tuple[str, Any, Any]]:
@@ -25,20 +25,20 @@ def _checks(cuda: CudaBackend) -> Iterator[tuple[str, Any, Any]]:
     geometry = Geometry(8, 205)
     codes = (random.random((260, 8, 205)) < 0.2).cumsum(axis=-1) % 2 == 1
     gallery = Templates.pack(codes, random.random(codes.shape) < 0.95)
-    probes, scoring, rows = gallery[::12].rolled(2), Scoring(geometry, 3), slice(3, 260)
-    bars = np.full(len(probes), scoring.bar(0.44))
-    expected = reference.scan(probes, gallery, rows, scoring, bars).by_pair().columns()
+    probes, scoring, rows = gallery[::12].rotated(2), Scoring(geometry, 3), slice(3, 260)
+    min_keys = np.full(len(probes), scoring.min_key(0.44))
+    expected = reference.scan(probes, gallery, rows, scoring, min_keys).by_pair().columns()
     for name, group in (("filter_full", FULL), ("filter_bound", 2)):
         yield (
             name,
-            cuda.scan(probes, gallery, rows, scoring, bars, group).by_pair().columns(),
+            cuda.scan(probes, gallery, rows, scoring, min_keys, group).by_pair().columns(),
             expected,
         )
     pairs, raw = np.array([np.arange(len(probes))] * 2), Scoring(geometry, 3, normalised=False)
-    bars = np.full(len(probes), NO_BAR)
+    min_keys = np.full(len(probes), NO_MIN_KEY)
     yield (
         "score_pairs",
-        *both(lambda b: b.score_pairs(probes, gallery, pairs, raw, bars).by_pair().columns()),
+        *both(lambda b: b.score_pairs(probes, gallery, pairs, raw, min_keys).by_pair().columns()),
     )
 
     grid, levels = noise(260, 128), noise(259) % LEVELS

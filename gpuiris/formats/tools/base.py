@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuiris.errors import InputError
-from gpuiris.extras import require
-from gpuiris.templates import MAX_BITS, Array
+from gpuiris.core.errors import InputError
+from gpuiris.core.extras import require
+from gpuiris.core.templates import MAX_BITS, Array
 
 MAX_FILE_BYTES = 1 << 24  # of a file that holds one template
 

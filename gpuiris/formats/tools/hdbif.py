@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuiris.errors import InputError
+from gpuiris.core.errors import InputError
+from gpuiris.core.templates import MAX_BITS
 from gpuiris.formats.containers import open_npz
 from gpuiris.formats.tools.base import Format, Template, white_pixels
 from gpuiris.formats.values import BitReader
-from gpuiris.templates import MAX_BITS
 
 
 def _read(path: Path, mask_path: Path | None) -> Iterator[Template]:

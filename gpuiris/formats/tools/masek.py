@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuiris.errors import InputError
+from gpuiris.core.errors import InputError
+from gpuiris.core.templates import MAX_BITS, Array
 from gpuiris.formats.tools.base import Format, Template, small_file
 from gpuiris.formats.values import BitReader
-from gpuiris.templates import MAX_BITS, Array
 
 NAMES = ("template", "mask")
 

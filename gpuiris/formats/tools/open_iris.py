@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.errors import InputError
+from gpuiris.core.errors import InputError
+from gpuiris.core.templates import Array
 from gpuiris.formats.tools.base import Format, Template
 from gpuiris.formats.values import BitReader
-from gpuiris.templates import Array
 
 KEY = "iris_codes"
 MAX_JSON_BYTES = 1 << 28  # a longer list belongs in JSON Lines

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuiris.errors import InputError
+from gpuiris.core.errors import InputError
 from gpuiris.formats.tools.base import Format, Template, white_pixels
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuiris.errors import InputError
+from gpuiris.core.errors import InputError
+from gpuiris.core.templates import Array
 from gpuiris.formats.tools.base import Format, Template, small_file
-from gpuiris.templates import Array
 
 
 def _bits(path: Path) -> Array:

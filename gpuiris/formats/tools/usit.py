@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuiris.core.templates import Array
 from gpuiris.formats.tools.base import Format, Template, grey_image
-from gpuiris.templates import Array
 
 
 def _bits(path: Path) -> Array:

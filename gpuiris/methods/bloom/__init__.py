@@ -12,14 +12,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpuiris.backends.protocol import UNKNOWN, Backend, Descent
-from gpuiris.errors import InputError
+from gpuiris.backends.protocol import UNKNOWN_SIMILARITY, Backend, Descent
+from gpuiris.core.errors import InputError
+from gpuiris.core.scores import Hits, Scoring
+from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.gallery import Gallery, Segment
-from gpuiris.methods.base import Goal, Method, Options, Query
+from gpuiris.methods.base import Goal, Method, Options, ProbeBatch
 from gpuiris.methods.bloom import model
 from gpuiris.methods.bloom.filters import UNSHIFTED, Transform, empty_forest, insert, root_weights
-from gpuiris.scores import Hits, Scoring
-from gpuiris.templates import Array, Templates, spans
 
 MIN_TREES, MIN_LEAVES = 16, 256  # in the trees descended in each segment, however small
 MAX_FILTERS = 1 << 14  # keeps a similarity within 31 bits
@@ -112,8 +112,8 @@ class Bloom(Method, Transform):
     def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
         shape = self.shape(templates.geometry)
         forest = empty_forest(len(templates), self.leaves, shape)
-        for some in spans(len(templates), max(1, (1 << 19) // math.prod(shape.node_shape))):
-            insert(forest, some.start, self.filters(templates[some], backend)[:, 0])
+        for chunk in chunks(len(templates), max(1, (1 << 19) // math.prod(shape.node_shape))):
+            insert(forest, chunk.start, self.filters(templates[chunk], backend)[:, 0])
         live = np.flatnonzero(templates.valid_bits)
         sample = templates[live[:: len(live) // SAMPLE + 1] if len(live) else slice(1)]
         weights = root_weights(backend, self.filters(sample, backend), forest["roots"])
@@ -123,8 +123,8 @@ class Bloom(Method, Transform):
         """Filters absorb only turns that are small beside a block, so a probe is tried at enough
         shifts to leave at most a third of one."""
         step = 2 * (self.width // 3) + 1
-        shifts = step * scoring.shifts[: 2 * ((scoring.reach + step // 2) // step) + 1]
-        return np.clip(shifts, -scoring.reach, scoring.reach) if self.turns else UNSHIFTED
+        shifts = step * scoring.shifts[: 2 * ((scoring.max_shift + step // 2) // step) + 1]
+        return np.clip(shifts, -scoring.max_shift, scoring.max_shift) if self.turns else UNSHIFTED
 
     def descended(self, trees: int, least: int = 0) -> int:
         """How many of `trees`."""
@@ -152,13 +152,13 @@ class Bloom(Method, Transform):
             compared += probes.shape[1] * trees
         else:  # nothing needs the roots
             selected = np.zeros((3, len(probes), trees), np.int32)
-            selected[0], selected[2] = np.arange(trees), UNKNOWN
+            selected[0], selected[2] = np.arange(trees), UNKNOWN_SIMILARITY
         nodes = read("nodes", selected[0].ravel())
         if self.first:
             selected = np.take_along_axis(selected, np.argsort(-selected[2:], kind="stable"), 2)
-        for some in spans(count, 1 if self.first else count):
+        for chunk in chunks(count, 1 if self.first else count):
             active = np.flatnonzero(~done)
-            starts = selected[:, active, some]
+            starts = selected[:, active, chunk]
             own = probes if len(active) == len(probes) else probes[active]
             node, similarity, steps, gain = backend.descend(own, nodes, starts, rule)
             compared[active] += steps.sum(axis=1)
@@ -169,26 +169,26 @@ class Bloom(Method, Transform):
             if done.all():
                 break
 
-    def prepare(self, query: Query) -> Array:
-        return self.filters(query.probes, query.backend, self.shifts(query.goal.scoring))
+    def prepare(self, batch: ProbeBatch) -> Array:
+        return self.filters(batch.probes, batch.backend, self.shifts(batch.goal.scoring))
 
-    def search(self, query: Query, prepared: Array, segment: Segment, rows: int) -> Hits:
+    def search(self, batch: ProbeBatch, prepared: Array, segment: Segment, rows: int) -> Hits:
         leaves, trees = self.leaves, -(-rows // self.leaves)
-        forest, bits = self.index(segment, query.backend), self.shape(query.gallery.geometry).bits
-        count, weights = self.descended(trees, query.goal.top or 0), forest.read("weights")[:trees]
+        forest, bits = self.index(segment, batch.backend), self.shape(batch.gallery.geometry).bits
+        count, weights = self.descended(trees, batch.goal.top or 0), forest.read("weights")[:trees]
         # Probes that are not the gallery's own records count as coming after all its rows.
-        start = rows if query.enrolled_at is None else query.enrolled_at - segment.first
+        start = rows if batch.enrolled_at is None else batch.enrolled_at - segment.first
         own_rows = start + np.arange(len(prepared))
         done, found = np.zeros(len(prepared), bool), []
-        for ends in self.rounds(query.backend, prepared, forest.read, weights, count, done):
-            query.spend("node_comparisons", ends.compared, bits)
+        for ends in self.rounds(batch.backend, prepared, forest.read, weights, count, done):
+            batch.spend("node_comparisons", ends.compared, bits)
             reached = (ends.tree - 1) * leaves + ends.node
             real = (ends.node >= leaves) & (reached < rows)
-            found.append(query.score(segment, ends.probe[real], reached[real]))
-            matched = found[-1][query.goal.matches(found[-1])]
+            found.append(batch.score(segment, ends.probe[real], reached[real]))
+            matched = found[-1][batch.goal.matches(found[-1])]
             done[matched.probe[matched.gallery < own_rows[matched.probe]]] = True
         hits = Hits.join(found)
-        matched = hits[query.goal.matches(hits)]
+        matched = hits[batch.goal.matches(hits)]
 
         # A descent yields one leaf, which hides any other mate in that tree, and a probe that is
         # itself enrolled descends to its own leaf. So all the leaves of such trees are scored.
@@ -197,7 +197,7 @@ class Bloom(Method, Transform):
         opened = np.concatenate([matched.gallery, own_rows[enrolled]]) // leaves
         others = (opened * leaves)[:, None] + np.arange(leaves)
         found.append(
-            query.score(segment, probes[np.nonzero(others < rows)[0]], others[others < rows])
+            batch.score(segment, probes[np.nonzero(others < rows)[0]], others[others < rows])
         )
 
         # Where most of the chosen trees hold a mate, the others may too.
@@ -205,5 +205,5 @@ class Bloom(Method, Transform):
             np.bincount(matched.probe, minlength=len(prepared)) > max(1, count // 2)
         )
         if len(crowded) and count < trees:
-            found.append(query.scan(segment.templates(slice(rows)), rows, crowded))
+            found.append(batch.scan(segment.templates(slice(rows)), rows, crowded))
         return Hits.join(found).distinct()

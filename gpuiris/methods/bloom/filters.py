@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuiris.backends.protocol import FULL_WEIGHT, Backend, FilterShape
-from gpuiris.templates import Array, Geometry, Templates, spans
+from gpuiris.core.templates import Array, Geometry, Templates, chunks
 
 UNSHIFTED = np.zeros(1, np.int64)
 
@@ -26,12 +26,12 @@ def unweighted(trees: int) -> Array:
     return np.full(trees, FULL_WEIGHT, np.int32)
 
 
-def root_weights(backend: Backend, strangers: Array, roots: Array) -> Array:
-    """Weights that make each root as like `strangers` as any other, up to a factor of two.
+def root_weights(backend: Backend, impostors: Array, roots: Array) -> Array:
+    """Weights that make each root as like `impostors` as any other, up to a factor of two.
 
     A root of heavily masked records is unlike everything, and its own eyes would never choose it.
     """
-    seen = similarities(backend, strangers, roots) + 1.0
+    seen = similarities(backend, impostors, roots) + 1.0
     usual = np.median(seen / np.median(seen, axis=1, keepdims=True), axis=0)
     shares = np.clip(np.median(usual) / usual, 0.5, 2) / 2
     weights: Array = (FULL_WEIGHT * shares).astype(np.int32)
@@ -41,12 +41,12 @@ def root_weights(backend: Backend, strangers: Array, roots: Array) -> Array:
 def _voted(templates: Templates) -> Templates:
     """Each bit becomes the majority of its 3 x 3 patch. The top and bottom rows count twice."""
     codes = np.empty_like(templates.codes)
-    for some in spans(len(templates), templates.geometry.chunk_rows):
-        bits = templates[some].unpack()[0].view(np.uint8)
+    for chunk in chunks(len(templates), templates.geometry.chunk_rows):
+        bits = templates[chunk].unpack()[0].view(np.uint8)
         along = np.pad(
             bits + np.roll(bits, 1, -1) + np.roll(bits, -1, -1), ((0, 0), (1, 1), (0, 0)), "edge"
         )
-        codes[some] = np.packbits(along[:, :-2] + along[:, 1:-1] + along[:, 2:] > 4, axis=-1)
+        codes[chunk] = np.packbits(along[:, :-2] + along[:, 1:-1] + along[:, 2:] > 4, axis=-1)
     return Templates(codes, templates.masks, templates.columns)
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpuiris.templates import Array
+from gpuiris.core.templates import Array
 
 MAX_THETA = 0.44  # fuller roots no longer tell a gallery's many trees apart
 LEAVES = (2, 4, 8, 16, 32, 64)
@@ -27,7 +27,7 @@ def root_size(height: int, size: float, leaves: int) -> float:
 
 
 def theta(height: int, size: float, leaves: int) -> float:
-    """Equation 4.11 as the tables give it: the share of a stranger's bits that a root holds."""
+    """Equation 4.11 as the tables give it: the share of an impostor's bits that a root holds."""
     return root_size(height, size, leaves) / (1 << height)
 
 

@@ -9,16 +9,16 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from gpuiris.backends.protocol import LEVELS, Backend
+from gpuiris.core.progress import log
+from gpuiris.core.scores import Hits
+from gpuiris.core.templates import Array, Templates, index_in_run
 from gpuiris.gallery import Gallery, Segment
-from gpuiris.methods.base import Goal, Method, Options, Query
+from gpuiris.methods.base import Goal, Method, Options, ProbeBatch
 from gpuiris.methods.cascade.screen import OVERLAP_SAMPLE, Laid, Layout, least_overlap, screenable
 from gpuiris.methods.cascade.tuning import tune
-from gpuiris.progress import log
-from gpuiris.scores import Hits
-from gpuiris.templates import Array, Templates, places_in_runs
 
 # In a search for the top K, each stage passes at least a multiple of K and a fixed number of
-# strangers, and a smaller multiple, the most alike, is scored.
+# impostors, and a smaller multiple, the most alike, is scored.
 TOP_PASSED, TOP_LEAST, TOP_SCORED = 30, 200, 5
 EXACT_FROM = 6  # a probe that cannot be screened below this level is not screened at all
 TUNING_STEPS = 200  # in a threshold of one
@@ -42,7 +42,7 @@ class Cascade(Method):
     """Without `cells` there is no screen, and every pair is scored exactly.
 
     A template's level is the last of `floors` that its valid bits reach. Each stage's cut-off
-    lies `margins` below what it expects of a pair at the threshold; `spreads` are strangers'
+    lies `margins` below what it expects of a pair at the threshold; `spreads` are impostors'
     standard deviations.
     """
 
@@ -85,41 +85,43 @@ class Cascade(Method):
     def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
         return self.layout.grid(templates)
 
-    def prepare(self, query: Query) -> _Prepared | None:
+    def prepare(self, batch: ProbeBatch) -> _Prepared | None:
         if self.exact:
             return None
-        laid = self.layout.lay(query.probes, query.goal.scoring)
-        overlap = least_overlap(query.probes, query.gallery.sample(OVERLAP_SAMPLE, seed=2))
+        laid = self.layout.lay(batch.probes, batch.goal.scoring)
+        overlap = least_overlap(batch.probes, batch.gallery.sample(OVERLAP_SAMPLE, seed=2))
         floors, margins, spreads = map(np.array, (self.floors, self.margins, self.spreads))
-        needs = laid.needs(query.goal, floors, overlap.repeat(self.groups), margins, spreads)
+        needs = laid.needs(batch.goal, floors, overlap.repeat(self.groups), margins, spreads)
         useful = screenable(needs, spreads, self.groups)
         lowest = LEVELS - useful[:, ::-1].cumprod(axis=1).sum(axis=1)
         return _Prepared(laid, needs, np.where(lowest < EXACT_FROM, lowest, LEVELS))
 
-    def search(self, query: Query, prepared: _Prepared | None, segment: Segment, rows: int) -> Hits:
-        share = max(TOP_LEAST, TOP_PASSED * top) / rows if (top := query.goal.top) else 0
+    def search(
+        self, batch: ProbeBatch, prepared: _Prepared | None, segment: Segment, rows: int
+    ) -> Hits:
+        share = max(TOP_LEAST, TOP_PASSED * top) / rows if (top := batch.goal.top) else 0
         if prepared is None or share > 0.25:
-            return query.scan(segment.templates(slice(rows)), rows)
-        index = self.index(segment, query.backend)
+            return batch.scan(segment.templates(slice(rows)), rows)
+        index = self.index(segment, batch.backend)
         levels, valid_bits = np.zeros(rows, np.uint8), index.read("valid_bits")[:rows]
         for floor in self.floors[1:]:
             levels += valid_bits >= floor
         found = [
-            query.score(segment, *self._screen(query, prepared, index.read("codes"), levels, share))
+            batch.score(segment, *self._screen(batch, prepared, index.read("codes"), levels, share))
         ]
 
         # What the screen cannot vouch for is searched exactly.
         live, lowest = segment.valid_bits[:rows] > 0, prepared.lowest
-        for level in np.unique(lowest[query.probes.valid_bits > 0]):
+        for level in np.unique(lowest[batch.probes.valid_bits > 0]):
             which = np.flatnonzero(lowest == level)
             if level == LEVELS:
-                found.append(query.scan(segment.templates(slice(rows)), rows, which))
+                found.append(batch.scan(segment.templates(slice(rows)), rows, which))
             elif len(left := np.flatnonzero(live & (levels < level))):
-                found.append(query.scan_rows(segment, left, which))
+                found.append(batch.scan_rows(segment, left, which))
         return Hits.join(found)
 
     def _cuts(self, prepared: _Prepared, share: float) -> Array:
-        """The most bits that may differ, loose enough to pass at least a `share` of strangers."""
+        """The most bits that may differ, loose enough to pass at least a `share` of impostors."""
         needs, compared = prepared.needs, prepared.laid.compared[..., None]
         if share:
             loose = -NormalDist().inv_cdf(share / self.groups) * np.array(self.spreads)
@@ -130,14 +132,14 @@ class Cascade(Method):
         return cuts
 
     def _screen(
-        self, query: Query, prepared: _Prepared, grid: Array, levels: Array, share: float
+        self, batch: ProbeBatch, prepared: _Prepared, grid: Array, levels: Array, share: float
     ) -> tuple[Array, Array]:
         """The probes and rows that pass both stages."""
         if share not in prepared.cuts:
             prepared.cuts[share] = self._cuts(prepared, share)
-        laid, cuts, top = prepared.laid, prepared.cuts[share], query.goal.top
-        patterns, rows, differing = query.backend.screen(laid.patterns, grid, levels, cuts)
-        query.spend("screened_pairs", len(levels), laid.compared[0].reshape(-1, self.groups).sum(1))
+        laid, cuts, top = prepared.laid, prepared.cuts[share], batch.goal.top
+        patterns, rows, differing = batch.backend.screen(laid.patterns, grid, levels, cuts)
+        batch.spend("screened_pairs", len(levels), laid.compared[0].reshape(-1, self.groups).sum(1))
         probes = patterns.astype(np.int64) // self.groups
         if not top:
             return probes, rows
@@ -146,5 +148,5 @@ class Cascade(Method):
         # One integer sorts by probe, falling likeness, and row.
         order = np.argsort((probes << 40) - (np.rint(1024 * seen).astype(np.int64) << 16) + rows)
         kept = seen >= prepared.needs[1, patterns, levels[rows]]
-        kept[order[places_in_runs(probes[order]) < TOP_SCORED * top]] = True
+        kept[order[index_in_run(probes[order]) < TOP_SCORED * top]] = True
         return probes[kept], rows[kept]

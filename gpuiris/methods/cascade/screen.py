@@ -15,13 +15,13 @@ from itertools import accumulate
 import numpy as np
 
 from gpuiris.backends.protocol import GRID_ALIGNMENT, LEVELS, Patterns
+from gpuiris.core.scores import Scoring
+from gpuiris.core.templates import Array, Geometry, Templates, chunks, count_bits
+from gpuiris.core.threads import parallel
 from gpuiris.methods.base import Goal
-from gpuiris.methods.planted import least_lead
-from gpuiris.scores import Scoring
-from gpuiris.templates import Array, Geometry, Templates, count_bits, spans
-from gpuiris.threads import parallel
+from gpuiris.methods.planted import least_agreement
 
-# Cut-offs nearer than this to strangers, in standard deviations, pass too many to be of use.
+# Cut-offs nearer than this to impostors, in standard deviations, pass too many to be of use.
 LEAST_DISTANCES = (1.0, 1.8)
 # Further out than this they save no time, and would only trust the model of mates more.
 MOST_DISTANCE = 4.2
@@ -73,14 +73,14 @@ class Layout:
     def centres(self, scoring: Scoring) -> Array:
         """Each group's middle shift. The outer two come first. They lie at the limits, because a
         mate that is turned too far matches there, and agrees far less a few shifts further in."""
-        evenly = np.linspace(-scoring.reach, scoring.reach, self.groups)
+        evenly = np.linspace(-scoring.max_shift, scoring.max_shift, self.groups)
         return np.roll(evenly.round().astype(int), 1)
 
     def shifts(self, scoring: Scoring) -> Array:
         """(groups, shifts in each), some of them repeated."""
-        length = max(1, -(-2 * scoring.reach // max(1, self.groups - 1)))
+        length = max(1, -(-2 * scoring.max_shift // max(1, self.groups - 1)))
         around = self.centres(scoring)[:, None] + np.arange(length) - length // 2
-        return np.clip(around, -scoring.reach, scoring.reach)
+        return np.clip(around, -scoring.max_shift, scoring.max_shift)
 
     def _places(self, geometry: Geometry, shifts: Array) -> Array:
         """For each shift, where the grid's bytes lie in a stack, by member, band and cell."""
@@ -98,12 +98,12 @@ class Layout:
         places = self._places(geometry, np.zeros(1, int))[0]
         codes, masks = np.empty((2, len(templates), len(places)), np.uint8)
 
-        def sample(some: slice) -> None:
-            code, mask = (stack.take(places, axis=1) for stack in _stacks(templates[some]))
-            noise = np.random.default_rng(some.start).integers(0, 256, code.shape, np.uint8)
-            codes[some], masks[some] = code & mask | noise & ~mask, mask
+        def sample(chunk: slice) -> None:
+            code, mask = (stack.take(places, axis=1) for stack in _stacks(templates[chunk]))
+            noise = np.random.default_rng(chunk.start).integers(0, 256, code.shape, np.uint8)
+            codes[chunk], masks[chunk] = code & mask | noise & ~mask, mask
 
-        parallel(sample, spans(len(templates), geometry.chunk_rows))
+        parallel(sample, chunks(len(templates), geometry.chunk_rows))
         # A mask that happens to hide the grid's columns counts as heavy.
         seen = count_bits(masks) * (1.05 * geometry.bits / self.bits(geometry))
         valid_bits = np.minimum(templates.valid_bits, seen).astype(np.int32)
@@ -117,7 +117,7 @@ class Layout:
         # Neighbouring rows say much the same, so each starts looking at another member.
         starts = np.arange(8) * 3 % 8 * self.members // 8
         begun = np.packbits(starts <= np.arange(self.members)[:, None], axis=1, bitorder="little")
-        members = spans(width * self.members, width)
+        members = chunks(width * self.members, width)
         for held in reversed(steady):
             for member, rows in [
                 *zip(members, begun, strict=True),
@@ -143,8 +143,8 @@ class Layout:
             return count_bits(bits[:, :each].reshape(-1, bits.shape[-1])).reshape(-1, each)
 
         def lay_some(job: tuple[Array, Array]) -> None:
-            some, groups = job
-            stacks = _stacks(probes[some])
+            chunk, groups = job
+            stacks = _stacks(probes[chunk])
             mates = np.minimum(np.arange(len(groups)) ^ 1, len(groups) - 1)
             turned = [
                 [stack.take(at[groups], axis=1, mode="clip") for stack in stacks] for at in places
@@ -157,13 +157,13 @@ class Layout:
             # The outer groups keep their own bits, which hold as long outward as inward.
             common[:, groups < 2] = 0
             first = self._choose([*steady, common], geometry)
-            shared[some] = counts(first & common)
+            shared[chunk] = counts(first & common)
             for array, bits in zip(arrays, (middle, first, steady[length - 1]), strict=True):
-                array[some] = bits[:, :each]
+                array[chunk] = bits[:, :each]
             for (_, mask), agrees in zip(turned[1:length], agreeing[1:], strict=False):
                 # A chosen bit that differs at this shift costs two, and a masked one costs one.
                 both = np.concatenate([first & ~agrees, first & mask & ~agrees], axis=-1)
-                lost[some] = np.maximum(lost[some], counts(both))
+                lost[chunk] = np.maximum(lost[chunk], counts(both))
 
         if group is None:
             kinds = [(np.arange(len(probes)), every)]
@@ -172,7 +172,7 @@ class Layout:
         jobs = []
         for rows, groups in kinds:
             most = max(1, (1 << 22) // max(places[:, groups].size, geometry.bits))
-            jobs += [(rows[some], groups) for some in spans(len(rows), most)]
+            jobs += [(rows[chunk], groups) for chunk in chunks(len(rows), most)]
         parallel(lay_some, jobs)
         patterns = Patterns(*arrays.reshape(3, -1, size))
         compared = np.array([count_bits(patterns.first), count_bits(patterns.second)])
@@ -221,7 +221,7 @@ class Laid:
         shared = np.maximum(valid + floors - bits, usual)
         if scoring.normalised:  # with fewer bits, a pair cannot match at all
             shared = np.maximum(shared, (1 - 2 * goal.threshold) ** 2 * bits)
-        expected = self.expected(least_lead(scoring, goal.threshold, shared))
+        expected = self.expected(least_agreement(scoring, goal.threshold, shared))
         needs: Array = np.minimum(expected.T - margins, MOST_DISTANCE * spreads).T
         return needs
 
@@ -232,16 +232,16 @@ def least_overlap(probes: Templates, sample: Templates) -> Array:
     heavy = sample[np.argsort(sample.valid_bits, kind="stable")[: len(sample) // 4 + 1]]
     bits, size = probes.geometry.bits, probes.geometry.code_bytes
 
-    def least(some: slice) -> Array:
-        shared = count_bits((probes.masks[some, None] & heavy.masks).reshape(-1, size))
-        unrelated = np.maximum(probes.valid_bits[some, None], 1) / bits * heavy.valid_bits
+    def least(chunk: slice) -> Array:
+        shared = count_bits((probes.masks[chunk, None] & heavy.masks).reshape(-1, size))
+        unrelated = np.maximum(probes.valid_bits[chunk, None], 1) / bits * heavy.valid_bits
         ratios: Array = (shared.reshape(unrelated.shape) / unrelated).min(axis=1, initial=1)
         return ratios
 
     if not len(heavy):
         return np.zeros(len(probes))
-    chunks = spans(len(probes), max(1, (1 << 20) // (size * len(heavy))))
-    overlap: Array = TURNED_OVERLAP * np.concatenate([np.empty(0), *parallel(least, chunks)])
+    parts = chunks(len(probes), max(1, (1 << 20) // (size * len(heavy))))
+    overlap: Array = TURNED_OVERLAP * np.concatenate([np.empty(0), *parallel(least, parts)])
     return overlap
 
 

@@ -1,6 +1,6 @@
 """Chooses the screen from a sample of the gallery, with no labels.
 
-Planted mates set each stage's margin, strangers give its pass rate, and the layout with the
+Planted mates set each stage's margin, impostors give its pass rate, and the layout with the
 least predicted cost wins. Nothing is timed, so every backend and machine chooses the same.
 """
 
@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from gpuiris.backends.protocol import LEVELS, MAX_CHOSEN_BITS, Backend
+from gpuiris.core.scores import Hits, Scoring
+from gpuiris.core.templates import Array, Templates, count_bits
 from gpuiris.gallery import Gallery
 from gpuiris.methods.base import Goal
 from gpuiris.methods.cascade.screen import OVERLAP_SAMPLE, Laid, Layout, least_overlap, screenable
-from gpuiris.methods.planted import least_lead, plant
-from gpuiris.scores import Hits, Scoring
-from gpuiris.templates import Array, Templates, count_bits
+from gpuiris.methods.planted import least_agreement, plant
 
 SAMPLE = 2048
 SAMPLE_BITS = 1 << 25
@@ -43,7 +43,7 @@ SCORED_BIT, SCANNED_BIT = 0.002, 0.0003  # for each shift of a listed pair, and 
 class _Mates:
     originals: Templates
     mates: Templates
-    strangers: Templates
+    impostors: Templates
     hits: Hits
     overlap: Array
 
@@ -79,19 +79,22 @@ def _margin(errors: Array, leeway: Array, misses: float) -> float:
 def _trial(
     layout: Layout, sample: _Mates, goal: Goal, recall: float, floors: Array
 ) -> dict[str, Any]:
-    """The layout's margins, strangers' spreads and cost for one pair."""
+    """The layout's margins, impostors' spreads and cost for one pair."""
     from scipy.special import ndtr
 
     scoring = goal.scoring
     group = (layout.shifts(scoring) == sample.hits.shift[:, None, None]).any(axis=2).argmax(axis=1)
     laid = layout.lay(sample.originals, scoring, group)
     valid = sample.hits.valid[:, None]
-    leads = least_lead(scoring, goal.threshold, valid), valid - 2 * sample.hits.differing[:, None]
+    leads = (
+        least_agreement(scoring, goal.threshold, valid),
+        valid - 2 * sample.hits.differing[:, None],
+    )
     at_threshold, at_own = (laid.expected(lead)[..., 0] for lead in leads)
     errors = at_own - _seen(laid, layout, sample.mates)
     misses = (share * (1 - recall) for share in MISS_SHARES)
     margins = np.array(list(map(_margin, errors, at_own - at_threshold, misses)))
-    spreads = np.maximum(np.sqrt((_seen(laid, layout, sample.strangers) ** 2).mean(axis=1)), 1)
+    spreads = np.maximum(np.sqrt((_seen(laid, layout, sample.impostors) ** 2).mean(axis=1)), 1)
 
     needs = laid.needs(goal, floors, sample.overlap, margins, spreads)
     first, second = ndtr(-needs / spreads[:, None, None])
@@ -120,7 +123,10 @@ def _climb(scoring: Scoring, threshold: float, cost: Callable[[Layout], float]) 
         sorted({round(most / 1.15**step) for step in range(20)} - {0}),
         [1, 2, 3, 4, 5, 6, 8],
         sorted(
-            {min(4 * scoring.reach + 1, -(-2 * scoring.reach // n) // 2 * 2 + 2) for n in lengths}
+            {
+                min(4 * scoring.max_shift + 1, -(-2 * scoring.max_shift // n) // 2 * 2 + 2)
+                for n in lengths
+            }
         ),
     )
     costs: dict[tuple[int, ...], float] = {}
@@ -140,7 +146,7 @@ def _climb(scoring: Scoring, threshold: float, cost: Callable[[Layout], float]) 
 
     if not most:
         return []
-    # Mates and strangers are far enough apart with about this many bits.
+    # Mates and impostors are far enough apart with about this many bits.
     cells = min(
         bisect_left(axes[0], 36 / (1 - 2 * threshold) ** 2 / geometry.rows), len(axes[0]) - 1
     )
@@ -164,14 +170,14 @@ def tune(gallery: Gallery, backend: Backend, goal: Goal, recall: float) -> dict[
     rounds = [
         plant(sample[rows], backend, goal, seed, speckled=seed % 2 == 1) for seed in range(ROUNDS)
     ]
-    hits = Hits.join([own.moved(0, place * size) for place, (_, own) in enumerate(rounds)])
+    hits = Hits.join([own.offset(0, place * size) for place, (_, own) in enumerate(rounds)])
     if len(hits) < MIN_MATES:
         return {}
     hits = hits[np.random.default_rng(0).permutation(len(hits))]
-    strangers = sample.rolled(sample.columns // 2)[(rows[hits.probe] + 1) % len(sample)]
+    impostors = sample.rotated(sample.columns // 2)[(rows[hits.probe] + 1) % len(sample)]
     planted = Templates.join([mates for mates, _ in rounds])[hits.gallery]
     overlap = least_overlap(sample, sample[:OVERLAP_SAMPLE])[rows[hits.probe]]
-    mates = _Mates(sample[rows[hits.probe]], planted, strangers, hits, overlap)
+    mates = _Mates(sample[rows[hits.probe]], planted, impostors, hits, overlap)
     starts = np.percentile(sample.valid_bits, LEVEL_PERCENTILES, method="lower")
     floors = np.array([0, *(int(share * starts[0]) for share in OUTLIER_SHARES), *starts])
     assert len(floors) == LEVELS

@@ -1,0 +1,112 @@
+"""Job files: a TOML list of steps, all validated before the first one runs."""
+
+import inspect
+import string
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from gpuiris.api.dedup import dedup, recluster
+from gpuiris.api.identify import identify
+from gpuiris.api.upkeep import enroll, info
+from gpuiris.core.checks import require_choice
+from gpuiris.core.errors import InputError
+from gpuiris.core.files import PathLike
+from gpuiris.linkage.subjects import EYE_RULES
+from gpuiris.search.indexing import index
+from gpuiris.search.settings import Settings
+
+VERBS: dict[str, Callable[..., Any]] = {
+    verb.__name__: verb for verb in (enroll, index, identify, dedup, recluster, info)
+}
+PATHS = ("gallery", "output", "since", "run", "labels", "marks")
+LISTS = ("inputs", "probes")
+MAX_BYTES = 1 << 20
+
+
+def _expected(verb: Callable[..., Any]) -> dict[str, Any]:
+    """A step's keys are its verb's parameters: for each, its type and `...` if it is required."""
+    hints, expected = get_type_hints(verb), dict[str, Any]()
+    for name, parameter in inspect.signature(verb).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            expected |= {field.name: (field.type, None) for field in fields(Settings)}
+        else:
+            kind = list[str] | str if name in LISTS else str if name in PATHS else hints[name]
+            # A job's results are of no use unless they are written.
+            required = parameter.default is parameter.empty or name == "output"
+            expected[name] = (kind, ... if required else None)
+    return expected
+
+
+def _substituted(value: Any, variables: Mapping[str, str]) -> Any:
+    if isinstance(value, list):
+        return [_substituted(item, variables) for item in value]
+    try:
+        return string.Template(value).substitute(variables) if isinstance(value, str) else value
+    except KeyError as error:
+        raise InputError(f"{value!r} needs a value; pass --var {error.args[0]}=VALUE.") from None
+    except ValueError:
+        raise InputError(f"{value!r} has a stray $; write $$ for the sign itself.") from None
+
+
+def _call(step: dict[str, Any], folder: Path) -> tuple[str, list[Any], dict[str, Any]]:
+    from pydantic import ConfigDict, ValidationError, create_model
+
+    command = step.pop("command", None)
+    require_choice("command", command, list(VERBS))
+    expected = _expected(VERBS[command])
+    model = create_model(command, __config__=ConfigDict(extra="forbid", strict=True), **expected)
+    try:
+        model(**step)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"'{problem['loc'][0]}': {problem['msg']}. {command} takes: {', '.join(expected)}."
+        ) from None
+    settings = {field.name: step[field.name] for field in fields(Settings) if field.name in step}
+    if "method" not in step and (command == "index" or "since" in step):
+        # The step has another default method, or inherits one; its options are checked then.
+        settings = {name: settings[name] for name in settings.keys() - {"recall", "options"}}
+    Settings(**settings)
+    if "eyes" in step:
+        require_choice("eyes", step["eyes"], EYE_RULES)
+    step |= {name: folder / Path(step[name]).expanduser() for name in PATHS if name in step}
+    arguments = [step.pop("gallery")]
+    for given in (step.pop(name) for name in LISTS if name in step):
+        arguments += [
+            folder / Path(path).expanduser()
+            for path in ([given] if isinstance(given, str) else given)
+        ]
+    return command, arguments, step
+
+
+def run_steps(job: PathLike, variables: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    """Each step's command and result, as it finishes."""
+    path = Path(job)
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a job file.")
+    try:
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
+    steps = content.pop("step", [{}])
+    if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
+        raise InputError(f"{path}: start each step with a line [[step]].")
+    calls = []
+    for number, step in enumerate(steps, 1):
+        try:
+            merged = {
+                name: _substituted(value, variables) for name, value in (content | step).items()
+            }
+            calls.append(_call(merged, path.parent))
+        except InputError as error:
+            raise InputError(f"{path}, step {number}: {error}") from None
+    for command, arguments, keywords in calls:
+        yield command, VERBS[command](*arguments, **keywords)
+
+
+def run(job: PathLike, **variables: str) -> list[Any]:
+    """Run a job file, and return each step's result. `variables` fill its `${names}`."""
+    return [result for _, result in run_steps(job, variables)]

@@ -1,0 +1,1 @@
+"""Templates, scores, records, errors, files, threads and progress: what every layer uses."""

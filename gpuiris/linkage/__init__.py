@@ -1,0 +1,1 @@
+"""From matching pairs to people: subjects, clusters, marks and the review page."""

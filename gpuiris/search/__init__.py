@@ -1,0 +1,1 @@
+"""Runs a search: settings, threshold, tasks, checkpoints and runners."""

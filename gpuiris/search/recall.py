@@ -1,0 +1,110 @@
+"""How much an inexact method misses: estimated from planted mates, or measured by an audit."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from gpuiris.core.progress import track
+from gpuiris.core.scores import Hits
+from gpuiris.core.templates import Array, Templates, chunks
+from gpuiris.methods.base import ProbeBatch
+from gpuiris.methods.exhaustive import Exhaustive
+from gpuiris.methods.planted import BAND, plant
+from gpuiris.search.setup import Setup
+from gpuiris.search.tasks import ProbeRange, Runner, batch_size
+
+PLANTED_ROWS = 8192  # of a segment, among which the planted mates are sought
+
+
+def wilson_interval(successes: int, trials: int) -> list[float]:
+    """The 95% interval of a rate."""
+    if not trials:
+        return [0.0, 1.0]
+    z, rate = 1.959964, successes / trials
+    middle = rate + z * z / (2 * trials)
+    half = z * math.sqrt(rate * (1 - rate) / trials + z * z / (4 * trials**2))
+    return [min(1.0, max(0.0, (middle + side * half) / (1 + z * z / trials))) for side in (-1, 1)]
+
+
+def _plant_and_search(setup: Setup) -> dict[str, Any]:
+    goal, gallery = replace(setup.goal, top=None), setup.gallery
+    planted = missed = 0
+    # The oldest and the newest records, with seeds that tuning does not use.
+    for seed, position in ((100, 0), (101, len(gallery.manifest.segments) - 1)):
+        segment = gallery.segment(position)
+        rows = min(len(segment), PLANTED_ROWS)
+        live = np.flatnonzero(segment.valid_bits[:rows])
+        if not len(live):
+            continue
+        originals = np.random.default_rng(seed).choice(live, batch_size(gallery))
+        mates, hits = plant(segment.templates(originals)[originals], setup.backend, goal, seed)
+        if not len(hits):
+            continue
+        batch = ProbeBatch(
+            gallery, setup.backend, goal, mates[hits.gallery], goal.min_keys(len(hits))
+        )
+        found = setup.method.search(batch, setup.method.prepare(batch), segment, rows)
+        planted += len(hits)
+        missed += len(hits) - int((found.gallery == originals[hits.probe][found.probe]).sum())
+    rate = missed / planted if planted else None
+    return {
+        "rate": rate,
+        "interval": wilson_interval(missed, planted),
+        "mates": planted,
+        "band": BAND,
+    }
+
+
+def estimate_misses(setup: Setup) -> dict[str, Any]:
+    """The share missed of mates that score within `band` of the threshold."""
+    if setup.method.exact:
+        return {"rate": 0.0, "interval": [0.0, 0.0], "mates": 0, "band": BAND}
+    key = (
+        setup.method.name,
+        asdict(setup.method),
+        asdict(setup.goal.scoring),
+        setup.goal.threshold,
+    )
+    estimate: dict[str, Any] = setup.gallery.remembered(
+        "misses", key, lambda: _plant_and_search(setup)
+    )
+    return estimate
+
+
+def audited_rows(count: int, start: int, stop: int) -> Array:
+    drawn = np.random.default_rng(0).choice(stop - start, min(count, stop - start), replace=False)
+    rows: Array = np.sort(start + drawn)
+    return rows
+
+
+def true_matches(setup: Setup, runner: Runner, probes: Templates) -> Hits:
+    exact, size = replace(setup, method=Exhaustive()), batch_size(setup.gallery, setup.goal.top)
+    batches = (
+        ProbeRange(chunk.start, chunk.stop, probes[chunk]) for chunk in chunks(len(probes), size)
+    )
+    with track("Auditing", len(probes) * setup.gallery.end, "pairs") as advance:
+        hits = Hits.join([outcome.hits for _, outcome in runner.run(exact, batches, advance)])
+    return hits[setup.goal.matches(hits)]
+
+
+def audit(probes: int, truth: Array, found: Iterable[Hits]) -> dict[str, Any]:
+    """How many of the pairs `truth` (2, count) are among those `found`."""
+
+    def keys(probe: Array, gallery: Array) -> Array:
+        joined: Array = probe.astype(np.uint64) << 32 | gallery.astype(np.uint64)
+        return joined
+
+    wanted = np.unique(keys(*truth))
+    kept = sum(int(np.isin(keys(hits.probe, hits.gallery), wanted).sum()) for hits in found)
+    recall = kept / len(wanted) if len(wanted) else None
+    interval = wilson_interval(kept, len(wanted))
+    return {
+        "probes": probes,
+        "matches": len(wanted),
+        "found": kept,
+        "recall": recall,
+        "interval": interval,
+    }

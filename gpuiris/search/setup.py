@@ -1,0 +1,158 @@
+"""Fixes everything that a search's result depends on, before it starts."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gpuiris.backends import choose
+from gpuiris.backends.protocol import Backend
+from gpuiris.core.errors import InputError
+from gpuiris.core.files import PathLike
+from gpuiris.core.progress import log, track
+from gpuiris.core.scores import Scoring
+from gpuiris.gallery import Gallery
+from gpuiris.gallery.index_files import ANY_CONTENT
+from gpuiris.methods import METHODS
+from gpuiris.methods.base import Goal, Method
+from gpuiris.search.calibration import Calibration, calibrate
+from gpuiris.search.settings import DEFAULT_FPIR, Settings
+
+OUTGROWN = 1.5  # times the size that a threshold was derived for
+
+
+def opened(gallery: PathLike | Gallery) -> Gallery:
+    return gallery if isinstance(gallery, Gallery) else Gallery(gallery)
+
+
+def local_backend(settings: Settings) -> tuple[Backend, str]:
+    """With a cluster, this process only prepares the work, and leaves the GPUs to the workers."""
+    clustered = settings.workers or settings.scheduler
+    return choose("cpu" if clustered and settings.backend != "numpy" else settings.backend)
+
+
+def options_path(gallery: Gallery, method: str) -> Path:
+    """Where `index` keeps the options that it was given."""
+    return gallery.index_files.path("options", ANY_CONTENT, method)
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """`fpir` and `templates` are what a derived value was derived for; None for a given one."""
+
+    value: float
+    calibration: Calibration
+    fpir: float | None = None
+    templates: int | None = None
+
+    @classmethod
+    def choose(
+        cls, gallery: Gallery, backend: Backend, scoring: Scoring, settings: Settings
+    ) -> "Threshold":
+        calibration = calibrate(gallery, backend, scoring)
+        return cls.derive(calibration, len(gallery), settings, str(gallery.path))
+
+    @classmethod
+    def derive(
+        cls, calibration: Calibration, size: int, settings: Settings, source: str
+    ) -> "Threshold":
+        if settings.threshold is not None:
+            return cls(float(settings.threshold), calibration)
+        fpir = settings.fpir or DEFAULT_FPIR
+        value = calibration.threshold(fpir / size) if calibration.tails else 0
+        if value <= 0:
+            raise InputError(
+                f"No safe threshold can be derived from {source}: it has too few distinct eyes "
+                f"(about {calibration.eyes}), or its codes say too little. Pass --threshold."
+            )
+        return cls(value, calibration, fpir, size)
+
+    @classmethod
+    def restore(cls, stored: Mapping[str, Any]) -> "Threshold":
+        return cls(**{**stored, "calibration": Calibration.restore(stored["calibration"])})
+
+    def warn_if_outgrown(self, templates: int) -> bool:
+        if not self.fpir or not self.templates or templates < OUTGROWN * self.templates:
+            return False
+        log.warning(
+            f"The gallery has outgrown the threshold {self.value}, which was derived for "
+            f"{self.templates:,} templates. At {templates:,}, the same --fpir needs "
+            f"{self.calibration.threshold(self.fpir / templates)}: pass that as --threshold."
+        )
+        return True
+
+    def describe(self, pairs: int) -> dict[str, Any]:
+        rate = self.calibration.false_rate(self.value)
+        derived = f"derived for an FPIR of {self.fpir} among {self.templates} templates"
+        return {
+            "threshold": self.value,
+            "threshold_source": derived if self.fpir else "given",
+            "expected_false_pairs": None if rate is None else rate * pairs,
+        }
+
+
+@dataclass(frozen=True)
+class Setup:
+    gallery: Gallery
+    settings: Settings
+    backend: Backend
+    backend_note: str
+    threshold: Threshold
+    goal: Goal
+    method: Method
+
+    @classmethod
+    def make(
+        cls,
+        gallery: Gallery,
+        settings: Settings,
+        top: int | None = None,
+        threshold: Threshold | None = None,
+        method: Method | None = None,
+    ) -> "Setup":
+        """Derive `threshold` and `method` from the gallery unless they are given."""
+        settings.check_method_options()
+        backend, note = local_backend(settings)
+        scoring = settings.scoring(gallery.geometry)
+        with track("Calibrating", 2, "steps") as advance:
+            threshold = threshold or Threshold.choose(gallery, backend, scoring, settings)
+            goal = Goal(scoring, threshold.value, top)
+            advance(1)
+            if method is None:
+                stored = gallery.index_files.load(options_path(gallery, settings.method))
+                options = (stored.note["value"] if stored else {}) | settings.method_options
+                method = METHODS[settings.method].fit(gallery, backend, goal, options)
+        return cls(gallery, settings, backend, note, threshold, goal, method)
+
+    def record(self) -> dict[str, Any]:
+        """What `restore` needs to go on with the same results."""
+        return {
+            "stamp": self.gallery.stamp,
+            "settings": self.settings.deciding(),
+            "threshold": asdict(self.threshold),
+            "method": asdict(self.method),
+        }
+
+    @classmethod
+    def restore(
+        cls,
+        gallery: Gallery,
+        record: Mapping[str, Any],
+        given: Mapping[str, Any],
+        top: int | None = None,
+    ) -> "Setup":
+        """Settings that are not `given` stay as they were, and those that are must agree."""
+        for name, value in record["settings"].items():
+            if given.get(name, value) != value:
+                raise InputError(
+                    f"The run was started with {name} = {value!r}, not {given[name]!r}. Leave the "
+                    "setting out to go on, or start afresh with --overwrite and no --resume."
+                )
+        settings = Settings(**{**record["settings"], **given})
+        method = METHODS[settings.method](**record["method"])
+        threshold = Threshold.restore(record["threshold"])
+        return cls.make(gallery.as_of(tuple(record["stamp"])), settings, top, threshold, method)
+
+    def latest(self) -> "Setup":
+        """Less the records that have been removed since the search began."""
+        return replace(self, gallery=self.gallery.as_of(self.gallery.stamp))

@@ -1,0 +1,1 @@
+"""Makes templates: encoders for iris images, and synthetic templates."""

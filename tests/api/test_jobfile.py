@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import people
+
+import gpuiris
+from gpuiris.core.errors import InputError
+
+ENROL = '[[step]]\ncommand = "enroll"\ngallery = "g"\ninputs = "t.npz"\n'
+DEDUP = '[[step]]\ncommand = "dedup"\ngallery = "g"\n'
+
+
+@pytest.fixture(autouse=True)
+def templates(here):
+    np.savez("t.npz", **people(40))
+
+
+def test_a_job_as_an_editor_on_windows_saves_it():
+    search = (
+        '[[step]]\ncommand = "identify"\ngallery = "g"\nprobes = ["t.npz"]\noutput = "$$é.csv"\n'
+    )
+    text = ENROL + search + 'threshold = 1\nmethod = "bloom"\noptions = {height = 6, share = 0.5}\n'
+    Path("job.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    enrolment, found = gpuiris.run("job.toml")
+    assert enrolment.enrolled == 40 and found.summary["method_settings"]["height"] == 6
+    assert Path("$é.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (DEDUP, "step 2: 'output': Field required"),
+        (DEDUP + 'output = "r"\ntreshold = 0.3', "'treshold': Extra inputs"),
+        (DEDUP + 'output = "r"\nthreshold = "0,3"', "'threshold': Input should be a valid number"),
+        (DEDUP + 'output = "r"\nthreshold = 3', "threshold must be a number from 0 to 1"),
+        (DEDUP + 'output = "r"\nmethod = "quick"', "method must be one of"),
+        (DEDUP + 'output = "r"\neyes = "three"', "eyes must be one of"),
+        (DEDUP + 'output = "${day}"', "pass --var day=VALUE"),
+        (DEDUP + "output = r", "is not TOML"),
+        ('[[step]]\ncommand = "erase"', "command must be one of"),
+    ],
+)
+def test_every_step_is_checked_before_the_first_runs(step, message):
+    Path("job.toml").write_text(ENROL + step)
+    with pytest.raises(InputError, match=message):
+        gpuiris.run("job.toml")
+    assert not Path("g").exists()

@@ -1,0 +1,320 @@
+"""Other tools' files: their own samples where at hand, and files made to their layouts."""
+
+import base64
+import json
+import os
+import shutil
+import struct
+import zlib
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from conftest import ROOT
+from helpers import cli, people, rows_of
+from PIL import Image
+from scipy.io import savemat
+
+import gpuiris
+from gpuiris.core.errors import InputError
+from gpuiris.formats.intake import read_records
+
+SAMPLES = Path(os.environ.get("GPUIRIS_SAMPLES", ROOT.parent / "shared" / "samples"))
+
+
+@pytest.mark.parametrize(
+    ("tool", "column", "shift", "tolerance"),
+    [
+        ("open-iris", "simple", 15, 1e-6),
+        ("masek", "distance", 8, 1e-6),
+        ("usit", "distance", 16, 0.01),
+        ("osiris", "distance", 10, None),
+    ],
+)
+def test_the_tools_own_scores(tool, column, shift, tolerance, here):
+    if not SAMPLES.exists():
+        pytest.skip("the tools' sample files are not distributed; set GPUIRIS_SAMPLES")
+    cli("enroll", "g", SAMPLES / tool)
+    cli(
+        "identify",
+        "g",
+        SAMPLES / tool,
+        "-o",
+        "h.csv",
+        "--score",
+        "raw",
+        "--max-shift",
+        shift,
+        "--threshold",
+        0.35,
+        "--top",
+        6,
+    )
+    ours = {(row["probe_id"], row["gallery_id"]): row for row in rows_of("h.csv")}
+    theirs = rows_of(SAMPLES / f"{tool}-scores.csv")
+    assert len(theirs) == 30
+    for row in theirs:
+        own, distance = ours[row["probe"], row["gallery"]], float(row[column])
+        assert (
+            (own["match"] == "true") == (distance <= 0.35) == (row["probe"][0] == row["gallery"][0])
+        )
+        assert tolerance is None or abs(float(own["distance"]) - distance) <= tolerance
+
+
+def _serialised(code, mask):
+    def text(bits):
+        return base64.b64encode(
+            np.packbits(bits.reshape(2, 2, 16, -1).transpose(2, 3, 0, 1))
+        ).decode()
+
+    return {"iris_codes": text(code), "mask_codes": text(mask), "iris_code_version": "v0.1"}
+
+
+def _image(path, pixels):
+    Image.fromarray(pixels.astype(np.uint8)).save(path)
+
+
+def _usit(stem, code, mask):
+    for ending, bits in (("_code.png", code), ("_mask.png", mask)):
+        _image(stem + ending, np.packbits(bits)[None])
+
+
+def _masek(stem, code, mask):
+    mixed = (bits.reshape(20, 2, 240).transpose(0, 2, 1).reshape(20, 480) for bits in (code, ~mask))
+    savemat(stem + ".mat", dict(zip(("template", "mask"), mixed, strict=True)), do_compression=True)
+
+
+def _osiris(stem, code, mask):
+    _image(stem + "_code.bmp", 255 * code)
+    _image(stem + "_mano.bmp", 255 * mask[:8])
+
+
+def _hdbif(stem, code, mask):
+    np.savez_compressed(stem + "_tmpl.npz", code.reshape(3, 8, -1))
+    _image(stem + "_mask_polar.png", 255 * np.pad(mask[:8], ((8, 8), (0, 0))))
+
+
+def _thesis(stem, code, mask):
+    for ending, bits in (("_code.txt", code), ("_mask.txt", mask)):
+        words = (str(int("".join(map(str, word)), 2)) for word in bits.reshape(160, 64).astype(int))
+        Path(stem + ending).write_text("\r\n".join(words) + "\r\n", encoding="utf-8-sig")
+
+
+def _json(ending):
+    return lambda stem, *bits: Path(stem + ending).write_text(json.dumps(_serialised(*bits)) + "\n")
+
+
+TOOLS = {
+    "open-iris": (64, 256, _json(".json")),
+    "iris-mpc": (64, 200, _json(".jsonl")),
+    "usit": (20, 512, _usit),
+    "masek": (40, 240, _masek),
+    "osiris": (24, 128, _osiris),
+    "hdbif": (24, 128, _hdbif),
+    "thesis": (20, 512, _thesis),
+}
+
+
+def written(tool, stems):
+    rows, columns, write = TOOLS[tool]
+    arrays = people(len(stems), rows=rows, columns=columns)
+    masks = np.tile(arrays["masks"][:, -8:], (1, 3, 1)) if rows == 24 else arrays["masks"]
+    for stem, code, mask in zip(stems, arrays["codes"], masks, strict=True):
+        Path(stem).parent.mkdir(parents=True, exist_ok=True)
+        write(stem, code, mask)
+    return [arrays["codes"].tolist(), masks.tolist()]
+
+
+def read(*inputs, **options):
+    records = read_records(inputs, **options)
+    ids = [name.decode().removesuffix(":1") for name in records.labels.ids]
+    return ids, [bits.tolist() for bits in records.templates.unpack()]
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_folders_and_files(tool, here):
+    expected = written(tool, ["in/007", "in/a b/Ł.1", "in/c/007"])
+    for path in Path("in/a b").iterdir():
+        path.rename(path.with_suffix(path.suffix.upper()))
+    for stray in ("Thumbs.db", "notes.txt", "photo.png", "._007.json"):
+        Path("in", stray).write_bytes(b"junk")
+    Path("in/settings.json").write_text('{"camera": "one of ours", "eyes": 2}')
+    assert read("in", id_from="path") == (["007", "a b/Ł.1", "c/007"], expected)
+    with pytest.raises(InputError, match="--id-from path"):
+        gpuiris.enroll("g", "in")
+    files = sorted(Path("in/c").iterdir())
+    code = next(path for path in files if "_ma" not in path.name)
+    assert read(*files) == read(code) == (["007"], [[bits[2]] for bits in expected])
+    if len(files) == 2:
+        next(path for path in files if path != code).unlink()
+        with pytest.raises(InputError, match=r"007.* has no mask"):
+            read("in", id_from="path")
+        assert np.all(read("in/c")[1][1])
+    code.rename("renamed.dat")
+    with pytest.raises(InputError, match="Pass --format"):
+        read("renamed.dat")
+    assert read("renamed.dat", format=tool)[1][0] == expected[0][2:]
+
+
+def test_masks_in_a_folder_of_their_own(here):
+    expected = written("hdbif", ["templates/a", "templates/b"])
+    Path("processed").mkdir()
+    for mask in list(Path("templates").glob("*.png")):
+        shutil.move(mask, "processed")
+    assert read("templates", "processed")[1] == expected
+
+
+def test_the_forms_of_open_iris(here):
+    expected = written("open-iris", ["a", "b"])
+    records = [
+        _serialised(np.array(code), np.array(mask)) for code, mask in zip(*expected, strict=True)
+    ]
+    Path("list.json").write_text(
+        json.dumps(records, indent=2), encoding="utf-8-sig", newline="\r\n"
+    )
+    Path("lines.jsonl").write_text(
+        f"\n{json.dumps(records[0])}\n \n{json.dumps(records[1] | {'id': 7})}", newline="\r\n"
+    )
+    objects = [
+        SimpleNamespace(
+            **{
+                key: list(np.array(bits).reshape(2, 2, 16, 256).transpose(0, 2, 3, 1))
+                for key, bits in zip(("iris_codes", "mask_codes"), pair, strict=True)
+            }
+        )
+        for pair in zip(*expected, strict=True)
+    ]
+    assert read("lines.jsonl") == (["lines:2", "7"], expected)
+    for form in (
+        "list.json",
+        records,
+        objects,
+        [{"error": None, "iris_template": own} for own in objects],
+    ):
+        assert read(form)[1] == expected
+    gpuiris.enroll("g", "a.json", "b.json")
+    assert gpuiris.identify("g", objects[1], threshold=0.3).hits.gallery_id.tolist() == ["b"]
+    with pytest.raises(InputError, match=r"open-iris v2\.0"):
+        gpuiris.enroll("g", records[0] | {"iris_code_version": "v2.0"})
+    Path("lines.jsonl").write_text(f"{json.dumps(records[0])}\n{json.dumps(records[1])[:-50]}\n")
+    with pytest.raises(InputError, match=r"lines\.jsonl: line 2"):
+        gpuiris.enroll("g", "lines.jsonl")
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_mutated_files_give_a_result_or_a_clear_error(tool, here):
+    written(tool, ["in/a"])
+    random, refusals = np.random.default_rng(0), 0
+    for path in list(Path("in").iterdir()):
+        whole = path.read_bytes()
+        for attempt in range(150):
+            data, place = (
+                bytearray(whole),
+                random.integers(len(whole) if attempt % 2 else min(200, len(whole))),
+            )
+            size = random.integers(1, 5)
+            data[place : place + size] = [random.bytes(size), b"\xff" * size, b"", b"\0" * size][
+                attempt % 4
+            ]
+            path.write_bytes(data if attempt % 7 else data[:place])
+            try:
+                assert len(read(*Path("in").iterdir())[0]) == 1
+            except InputError as error:
+                assert "in/a" in str(error)  # noqa: PT017
+                refusals += 1
+        path.write_bytes(whole)
+    assert refusals > 20
+
+
+def test_files_that_claim_a_huge_shape(here):
+    written("usit", ["a"])
+    for side in (3000, 12_000, 1 << 30):
+        data = bytearray(Path("a_code.png").read_bytes())
+        data[16:24] = struct.pack(">II", side, side)
+        data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+        Path("b_code.png").write_bytes(data)
+        with pytest.raises(InputError, match=r"over the limit|too large"):
+            read("b_code.png")
+    savemat(
+        "a.mat", {"template": np.zeros((2000, 2000), bool), "mask": [[0, 0]]}, do_compression=True
+    )
+    np.savez_compressed("a_tmpl.npz", np.zeros((7, 480, 512), bool))
+    Path("a.jsonl").write_text("[" * (1 << 21))
+    Path("deep.json").write_text("[" * 100_000)
+    for name, message in (
+        ("a.mat", "at most"),
+        ("a_tmpl.npz", "limit"),
+        ("a.jsonl", "limit"),
+        ("deep.json", "cannot be read"),
+    ):
+        with pytest.raises(InputError, match=message):
+            read(name)
+
+
+CLEAN = 'id,subject,eye\n007,"Łukasz, ""Ł""",L\n=1+1,008,R\nc,,\n'
+SHEETS = {
+    "clean": CLEAN,
+    "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "semicolons": 'sep=;\nID; Subject ;Eye\n007;"Łukasz, ""Ł""";left\n\'=1+1;008;Right\nc\n;;\n',
+    "titled": "Enrolments, week 3\n\neye\tnote\tsubject\tid\t\n"
+    'l\tx\tŁukasz, "Ł"\t007 \t\n\nr\t\t008\t=1+1\n\t\t\tc\nL\t\tz\tabsent\n',
+    "repeated": CLEAN + CLEAN,
+    "pasted": CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
+}
+
+
+@pytest.fixture
+def labelled(here):
+    def enrol(text, encoding="utf-8"):
+        Path("labels.csv").write_bytes(text.encode(encoding, "replace"))
+        gpuiris.enroll(
+            "g", {"codes": people(3)["codes"], "ids": ["007", "=1+1", "c"]}, labels="labels.csv"
+        )
+        return gpuiris.Gallery("g").labels()
+
+    return enrol
+
+
+@pytest.mark.parametrize("form", SHEETS)
+def test_labels_as_spreadsheets_save_them(form, labelled):
+    labels = labelled(SHEETS[form])
+    assert labels.subjects.tolist() == ['Łukasz, "Ł"'.encode(), b"008", b""]
+    assert labels.eyes.tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("007", "7"), "It has '7': keep the ids as text"),
+        (CLEAN.replace("c,,\n", ""), "no row for the id 'c'"),
+        (CLEAN + "007,other,L\n", "line 5: the id '007' stands earlier"),
+        (CLEAN.replace("R\n", "2\n"), "line 3: '2' is not an eye"),
+        (CLEAN.replace("008", "1.23457E+11"), "rounded"),
+        (CLEAN.replace("008", "Smith, J"), "line 3 has more cells"),
+        (CLEAN.replace("008", '"Smith'), "not CSV"),
+        (CLEAN.partition("\n")[2], "no line names the columns"),
+    ],
+)
+def test_labels_that_cannot_be_trusted(text, message, labelled):
+    with pytest.raises(InputError, match=message):
+        labelled(text)
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        labelled(CLEAN, "utf-16")
+    assert not Path("g").exists()
+
+
+def test_export_gives_back_what_was_enrolled(here, small_segments):
+    arrays = people(300, columns=61)
+    arrays["ids"] = np.array(["Łukasz", "007", *arrays["ids"][2:]])
+    gpuiris.enroll("g", arrays, encoder="lg")
+    gpuiris.remove("g", arrays["ids"][5])
+    assert "299" in cli("export", "g", "out.npz").stdout
+    with np.load("out.npz") as file:
+        for name in ("codes", "masks", "ids", "subjects", "eyes"):
+            stored = (
+                file[name] if file[name].ndim == 1 else np.unpackbits(file[name], axis=-1, count=61)
+            )
+            assert (stored == np.delete(arrays[name], 5, axis=0)).all()
+    gpuiris.enroll("again", "out.npz")
+    assert gpuiris.info("again")["encoder"] == "lg"
