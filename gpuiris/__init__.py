@@ -3,10 +3,12 @@
 from gpuiris.api.compare import compare
 from gpuiris.api.dedup import Deduplication, dedup, recluster
 from gpuiris.api.demo import demo
+from gpuiris.api.encode import encode
 from gpuiris.api.evaluate import evaluate
 from gpuiris.api.identify import Identification, identify
 from gpuiris.api.jobfile import run
 from gpuiris.api.plan import plan
+from gpuiris.api.synth import synth
 from gpuiris.api.upkeep import Enrolment, enroll, export, info, remove
 from gpuiris.backends import doctor
 from gpuiris.core.errors import GpuirisError
@@ -17,8 +19,6 @@ from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
 from gpuiris.search.indexing import index
 from gpuiris.search.settings import Settings
-from gpuiris.signals.encoders import encode
-from gpuiris.signals.synthetic import synth
 
 __all__ = [
     "Deduplication",

@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuiris.api.dedup import dedup
 from gpuiris.api.evaluate import evaluate
+from gpuiris.api.synth import synth
 from gpuiris.api.upkeep import enroll
 from gpuiris.core.errors import OutputError
 from gpuiris.core.files import PathLike
@@ -14,7 +15,6 @@ from gpuiris.formats.outputs import refuse_inside_gallery
 from gpuiris.formats.tables import Table
 from gpuiris.methods import METHODS, USUAL_METHODS
 from gpuiris.search.indexing import index
-from gpuiris.signals.synthetic import synth
 
 
 def demo(folder: PathLike, count: int = 20_000, backend: str = "auto") -> Table:

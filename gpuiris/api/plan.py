@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuiris.api.synth import synth
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.checks import require_number
 from gpuiris.core.errors import InputError
@@ -28,7 +29,6 @@ from gpuiris.search.calibration import calibrate
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, Threshold, local_backend
 from gpuiris.search.tasks import ProbeRange, search_segments
-from gpuiris.signals.synthetic import synth
 
 SAMPLE_TEMPLATES = 4096
 TRIAL_BITS = 1 << 28  # in the gallery that is timed

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from gpuiris.backends import BACKENDS
-from gpuiris.formats.inputs import OWN
+from gpuiris.formats.inputs import NATIVE
 from gpuiris.formats.tools import FORMATS
 from gpuiris.methods import METHODS
 from gpuiris.search.settings import parse_options
@@ -25,7 +25,7 @@ Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint, if 
 
 Parquet = Annotated[bool, Option("--parquet", help="Write the tables as Parquet too.")]
 
-Format = Annotated[str | None, Option(help=f"{', '.join([OWN, *FORMATS])}. Default: by name.")]
+Format = Annotated[str | None, Option(help=f"{', '.join([NATIVE, *FORMATS])}. Default: by name.")]
 IdFrom = Annotated[
     str | None, Option(help="A file's id is its 'stem' (the default) or its 'path'.")
 ]

@@ -1,4 +1,4 @@
-"""Our own input: named arrays, in memory or in a `.npz` or `.h5` file."""
+"""Our label_shape input: named arrays, in memory or in a `.npz` or `.h5` file."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -86,9 +86,14 @@ class ArraySource:
         if self.count > MAX_RECORDS:
             raise InputError(f"{self.count:,} records is over {MAX_RECORDS:,} a file. Split it.")
         for name in labels:
-            own = arrays[name].shape
-            if own not in ((self.count,), (self.count, 1)) and (own, self.count) != ((), 1):
-                raise InputError(f"'{name}' has shape {own}, but there are {self.count} codes.")
+            label_shape = arrays[name].shape
+            if label_shape not in ((self.count,), (self.count, 1)) and (
+                label_shape,
+                self.count,
+            ) != ((), 1):
+                raise InputError(
+                    f"'{name}' has shape {label_shape}, but there are {self.count} codes."
+                )
 
     def __iter__(self) -> Iterator[Records]:
         """Ids are empty where the input has none."""

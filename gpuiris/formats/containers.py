@@ -84,8 +84,8 @@ def write_npz(path: Path, count: int, arrays: Mapping[str, Array | Iterable[Arra
                 if isinstance(array, np.ndarray):
                     np.lib.format.write_array(member, array)
                     continue
-                for place, chunk in enumerate(array):
-                    if place == 0:
+                for index, chunk in enumerate(array):
+                    if index == 0:
                         header = np.lib.format.header_data_from_array_1_0(
                             np.ascontiguousarray(chunk)
                         )

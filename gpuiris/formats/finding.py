@@ -32,7 +32,7 @@ class Found:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """In order, less hidden files such as macOS's `._` twins."""
+    """The files below `folder` in order, without hidden ones such as macOS's `._NAME`."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -65,13 +65,13 @@ def with_masks(
             masks[file.without(ending).stem].setdefault(file.path.parent, file.path)
     stems, paired = Counter(code.stem for code in codes), []
     for code in codes:
-        own = masks.get(code.stem, {})
-        only = next(iter(own.values())) if len(own) == 1 == stems[code.stem] else None
-        paired.append(replace(code, mask=own.get(code.path.parent, only)))
+        by_folder = masks.get(code.stem, {})
+        only = next(iter(by_folder.values())) if len(by_folder) == 1 == stems[code.stem] else None
+        paired.append(replace(code, mask=by_folder.get(code.path.parent, only)))
     for code in paired if masks else ():
         if code.mask is None and (code.stem in masks or any(other.mask for other in paired)):
             raise InputError(
-                f"{code.path} has no mask {code.stem}{endings[0]} of its own, though other files "
+                f"{code.path} has no mask {code.stem}{endings[0]}, though other files "
                 "have. Put it beside the file, or take the file out."
             )
     return paired

@@ -32,7 +32,7 @@ from gpuiris.formats.values import read_labels
 Input: TypeAlias = PathLike | Any
 
 OPENERS = {".npz": open_npz, ".h5": open_h5, ".hdf5": open_h5}
-OWN = "gpuiris"
+NATIVE = "gpuiris"
 _UNREADABLE = (
     *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, struct.error, SyntaxError, EOFError),
     *(OSError, ValueError, TypeError, KeyError, RuntimeError, OverflowError),
@@ -110,15 +110,15 @@ class _Singles:
     def _checked(self, number: int, origin: str, template: Template) -> tuple[Any, ...]:
         code, shape = template.code, (self.geometry.rows, self.geometry.columns)
         mask = np.ones_like(code) if template.mask is None else template.mask
-        place = origin if template.line is None else f"{origin}, record {template.line}"
+        where = origin if template.line is None else f"{origin}, record {template.line}"
         if (code.shape, template.encoder) != (shape, self.encoder):
             raise InputError(
-                f"{place} is {code.shape} from {template.encoder}, but {self._first} is {shape} "
+                f"{where} is {code.shape} from {template.encoder}, but {self._first} is {shape} "
                 f"from {self.encoder}. Each encoder needs its own gallery."
             )
         if mask.shape != shape:
-            raise InputError(f"{place} has a code of {shape}, but a mask of {mask.shape}.")
-        with blamed(place):
+            raise InputError(f"{where} has a code of {shape}, but a mask of {mask.shape}.")
+        with blamed(where):
             if not (name := read_labels("id", [number if template.id is None else template.id])[0]):
                 raise InputError("its id is empty.")
         return code, mask, name
@@ -168,7 +168,9 @@ def _from_memory(given: Any) -> Source:
 
 def _classified(file: Found, forced: str | None) -> tuple[Format | str, Found] | None:
     """The file's format, and the file with its stem; None for a mask or a stray file."""
-    kinds = list(FORMATS.values()) if forced is None else [FORMATS[forced]] if forced != OWN else []
+    kinds = (
+        list(FORMATS.values()) if forced is None else [FORMATS[forced]] if forced != NATIVE else []
+    )
     for kind in kinds:
         if file.ending(kind.mask_endings):
             return None
@@ -183,11 +185,11 @@ def _classified(file: Found, forced: str | None) -> tuple[Format | str, Found] |
                 log.warning(f"Passing over {file.path}, which has no '{open_iris.KEY}'.")
                 return None
             return kind, file.without(ending)
-    if forced in (None, OWN) and (ending := file.ending(OPENERS)):
-        return OWN, file.without(ending)
+    if forced in (None, NATIVE) and (ending := file.ending(OPENERS)):
+        return NATIVE, file.without(ending)
     if file.named:
         raise InputError(
-            f"{file.path} is not of a known format. Pass --format: {', '.join([OWN, *FORMATS])}."
+            f"{file.path} is not of a known format. Pass --format: {', '.join([NATIVE, *FORMATS])}."
         )
     return None
 
@@ -196,12 +198,12 @@ def find_sources(
     inputs: Sequence[Input], format: str | None = None, id_from: str = "stem"
 ) -> list[Source]:
     """Files of one tool count as one source, which stands where the first of them does."""
-    require_choice("format", format or OWN, [OWN, *FORMATS])
+    require_choice("format", format or NATIVE, [NATIVE, *FORMATS])
     require_choice("id_from", id_from, ID_SOURCES)
     files = {
-        place: files_in(Path(own))
-        for place, own in enumerate(inputs)
-        if isinstance(own, str | os.PathLike)
+        index: files_in(Path(given))
+        for index, given in enumerate(inputs)
+        if isinstance(given, str | os.PathLike)
     }
     makers: list[Callable[[], Source]] = []
     groups: dict[Format, list[Found]] = {}
@@ -212,13 +214,13 @@ def find_sources(
             kind, with_masks(groups[kind], chain(*files.values()), kind.mask_endings), id_from
         )
 
-    for place, given in enumerate(inputs):
-        if place not in files:
+    for index, given in enumerate(inputs):
+        if index not in files:
             makers.append(partial(_from_memory, given))
         for kind, file in filter(
-            None, (_classified(file, format) for file in files.get(place, ()))
+            None, (_classified(file, format) for file in files.get(index, ()))
         ):
-            used.add(place)
+            used.add(index)
             if isinstance(kind, str):
                 opened = partial(OPENERS[file.path.suffix.lower()], file.path)
                 makers.append(partial(_Arrays, str(file.path), file.id(id_from), opened))
@@ -227,7 +229,7 @@ def find_sources(
                 makers.append(partial(from_group, kind))
             groups.setdefault(kind, []).append(file)
     masks = [ending for kind in groups for ending in kind.mask_endings]
-    for place, own in files.items():
-        if place not in used and not any(file.ending(masks) for file in own):
-            raise InputError(f"{inputs[place]} holds no template of a known format. Pass --format.")
+    for index, found in files.items():
+        if index not in used and not any(file.ending(masks) for file in found):
+            raise InputError(f"{inputs[index]} holds no template of a known format. Pass --format.")
     return [make() for make in makers]

@@ -1,4 +1,4 @@
-"""Guards the places that results are written to."""
+"""Checks the paths that results are to be written to."""
 
 from collections.abc import Iterable
 from pathlib import Path

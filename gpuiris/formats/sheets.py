@@ -41,12 +41,21 @@ def read_sheet(path: Path, needed: Sequence[str]) -> Iterator[tuple[int, dict[st
         try:
             for skipped, line in enumerate(islice(stream, HEADER_LINES), 1):
                 splits = {
-                    own: next(csv.reader([line], delimiter=own, skipinitialspace=True), [])
-                    for own in DELIMITERS
+                    candidate: next(
+                        csv.reader([line], delimiter=candidate, skipinitialspace=True), []
+                    )
+                    for candidate in DELIMITERS
                 }
-                headers = {own: list(map(_name, cells)) for own, cells in splits.items()}
+                headers = {
+                    candidate: list(map(_name, cells)) for candidate, cells in splits.items()
+                }
                 if delimiter := next(
-                    (own for own in DELIMITERS if set(needed) <= set(headers[own])), None
+                    (
+                        candidate
+                        for candidate in DELIMITERS
+                        if set(needed) <= set(headers[candidate])
+                    ),
+                    None,
                 ):
                     yield from _rows(stream, delimiter, headers[delimiter], skipped)
                     return
@@ -93,7 +102,7 @@ class LabelTable:
                     raise InputError(f"the id {row['id']!r} stands earlier with other labels.")
 
     def _missing(self, name: bytes) -> InputError:
-        near = next((own for own in self._rows if own.lstrip(b"0") == name.lstrip(b"0")), None)
+        near = next((key for key in self._rows if key.lstrip(b"0") == name.lstrip(b"0")), None)
         advice = (
             f"It has {quoted(near)}: keep the ids as text, with their zeros."
             if near

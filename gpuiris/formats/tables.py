@@ -75,9 +75,9 @@ def _cells(column: Array) -> Any:
         return np.array(["false", "true"], object)[column.view(np.uint8)].tolist()
     if column.dtype.kind == "f":
         # Scores repeat, and formatting one costs far more than looking it up.
-        values, places = np.unique(column, return_inverse=True)
+        values, indexes = np.unique(column, return_inverse=True)
         texts = ["" if x != x else repr(x) for x in np.round(values, DECIMALS).tolist()]
-        return np.array(texts, object)[places].tolist()
+        return np.array(texts, object)[indexes].tolist()
     cells = column.tolist()
     if column.dtype.kind in "TU":
         # A leading apostrophe keeps a spreadsheet from running the text as a formula.
@@ -91,8 +91,8 @@ def write_csv(path: Path, parts: Iterable[Table]) -> None:
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as stream:
         # With "\r\n" as its line ending, the csv module quotes both characters inside a cell.
         writer = csv.writer(SimpleNamespace(write=lambda line: stream.write(line[:-2] + "\n")))
-        for place, table in enumerate(parts):
-            if place == 0:
+        for index, table in enumerate(parts):
+            if index == 0:
                 writer.writerow(table.columns)
             for rows in chunks(len(table), 1 << 16):
                 cells = (_cells(column[rows]) for column in table.columns.values())

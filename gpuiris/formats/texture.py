@@ -35,10 +35,10 @@ class Texture:
         self._mask = sample.unpack()[1].sum(axis=0, dtype=np.uint16).ravel() / max(len(sample), 1)
 
     def _inverts(self, usual: "Texture") -> bool:
-        own, theirs = self._mask, usual._mask
-        if own.mean() > 0.45 or theirs.mean() < 0.55 or min(own.std(), theirs.std()) == 0:
+        mask, usual_mask = self._mask, usual._mask
+        if mask.mean() > 0.45 or usual_mask.mean() < 0.55 or min(mask.std(), usual_mask.std()) == 0:
             return False
-        return bool(np.corrcoef(own, theirs)[0, 1] < -0.6)
+        return bool(np.corrcoef(mask, usual_mask)[0, 1] < -0.6)
 
     def mismatch(self, usual: "Texture") -> str | None:
         """Why this cannot be from the encoder of `usual`, where that is clear."""

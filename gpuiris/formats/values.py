@@ -21,7 +21,7 @@ class BitReader:
         self._seen: set[Any] = set()
 
     def __call__(self, chunk: Array, first: int) -> Array:
-        """`chunk` is (N, rows, columns or row bytes), and `first` its place in the whole."""
+        """`chunk` is (N, rows, columns or row bytes), and `first` the index of its first record."""
         if self._columns is None:
             return np.ascontiguousarray(np.packbits(self.bits(chunk, first), axis=-1))
         packed = np.array(chunk, np.uint8, order="C")
@@ -44,9 +44,9 @@ class BitReader:
                 return ones
         # Blame the first value outside the alphabet that explains the most.
         strays = [~np.isin(chunk, list(pair)) for pair in _ALPHABETS if self._seen <= pair]
-        place = np.unravel_index(min(strays, key=np.count_nonzero).argmax(), chunk.shape)
+        stray = np.unravel_index(min(strays, key=np.count_nonzero).argmax(), chunk.shape)
         raise InputError(
-            f"'{self._name}' holds the value {chunk[place]} in record {first + place[0]}. "
+            f"'{self._name}' holds the value {chunk[stray]} in record {first + stray[0]}. "
             "Bits must be 0/1, 0/255 or -1/+1; packed bytes need a scalar 'columns' beside them."
         )
 
@@ -66,14 +66,14 @@ def _text(value: Any) -> str:
 def read_labels(name: str, values: Any, first: int = 0) -> Array:
     """Text, bytes or whole numbers as UTF-8 byte strings."""
     labels = []
-    for place, value in enumerate(values.tolist() if isinstance(values, np.ndarray) else values):
+    for index, value in enumerate(values.tolist() if isinstance(values, np.ndarray) else values):
         try:
             label = (value if type(value) is str else _text(value)).encode()
             if len(label) > MAX_LABEL_BYTES or b"\0" in label:
                 raise ValueError(f"labels are at most {MAX_LABEL_BYTES} bytes, with no NUL")
         except ValueError as error:
             raise InputError(
-                f"'{name}' of record {first + place} is {repr(value)[:60]}: {error}."
+                f"'{name}' of record {first + index} is {repr(value)[:60]}: {error}."
             ) from None
         labels.append(label)
     return np.array(labels, "S")
@@ -86,11 +86,11 @@ def eye_number(name: str) -> int:
 
 
 def read_eyes(values: Any, first: int = 0) -> Array:
-    names, places, inverse = np.unique(read_labels("eyes", values, first), True, True)
+    names, first_indexes, inverse = np.unique(read_labels("eyes", values, first), True, True)
     eyes = np.empty(len(names), np.uint8)
     for row, name in enumerate(names):
         try:
             eyes[row] = eye_number(name.decode())
         except InputError as error:
-            raise InputError(f"'eyes' of record {first + places[row]}: {error}") from None
+            raise InputError(f"'eyes' of record {first + first_indexes[row]}: {error}") from None
     return eyes[inverse]

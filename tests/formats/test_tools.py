@@ -52,14 +52,14 @@ def test_the_tools_own_scores(tool, column, shift, tolerance, here):
         6,
     )
     ours = {(row["probe_id"], row["gallery_id"]): row for row in rows_of("h.csv")}
-    theirs = rows_of(SAMPLES / f"{tool}-scores.csv")
-    assert len(theirs) == 30
-    for row in theirs:
-        own, distance = ours[row["probe"], row["gallery"]], float(row[column])
+    published = rows_of(SAMPLES / f"{tool}-scores.csv")
+    assert len(published) == 30
+    for row in published:
+        hit, distance = ours[row["probe"], row["gallery"]], float(row[column])
         assert (
-            (own["match"] == "true") == (distance <= 0.35) == (row["probe"][0] == row["gallery"][0])
+            (hit["match"] == "true") == (distance <= 0.35) == (row["probe"][0] == row["gallery"][0])
         )
-        assert tolerance is None or abs(float(own["distance"]) - distance) <= tolerance
+        assert tolerance is None or abs(float(hit["distance"]) - distance) <= tolerance
 
 
 def _serialised(code, mask):
@@ -190,7 +190,7 @@ def test_the_forms_of_open_iris(here):
         "list.json",
         records,
         objects,
-        [{"error": None, "iris_template": own} for own in objects],
+        [{"error": None, "iris_template": item} for item in objects],
     ):
         assert read(form)[1] == expected
     gpuiris.enroll("g", "a.json", "b.json")
@@ -209,15 +209,15 @@ def test_mutated_files_give_a_result_or_a_clear_error(tool, here):
     for path in list(Path("in").iterdir()):
         whole = path.read_bytes()
         for attempt in range(150):
-            data, place = (
+            data, offset = (
                 bytearray(whole),
                 random.integers(len(whole) if attempt % 2 else min(200, len(whole))),
             )
             size = random.integers(1, 5)
-            data[place : place + size] = [random.bytes(size), b"\xff" * size, b"", b"\0" * size][
+            data[offset : offset + size] = [random.bytes(size), b"\xff" * size, b"", b"\0" * size][
                 attempt % 4
             ]
-            path.write_bytes(data if attempt % 7 else data[:place])
+            path.write_bytes(data if attempt % 7 else data[:offset])
             try:
                 assert len(read(*Path("in").iterdir())[0]) == 1
             except InputError as error:

@@ -22,21 +22,21 @@ def texture(random, shape=(64, 512)):
 
 @pytest.mark.parametrize("encoder", ["lg", "qsw"])
 def test_captures_of_one_eye_match_and_no_others(encoder, here):
-    random, turns = np.random.default_rng(0), {}
+    random, shifts = np.random.default_rng(0), {}
     for eye in range(20):
-        own = texture(random)
+        iris = texture(random)
         for capture in range(3):
-            turns[f"{eye}-{capture}"] = turn = random.integers(-7, 8)
+            shifts[f"{eye}-{capture}"] = shift = random.integers(-7, 8)
             light = 120 + 40 * np.sin(2 * np.pi * (np.arange(512) / 512 + random.random()))
-            noise = 0.4 * texture(random) + 0.4 * random.normal(size=own.shape)
+            noise = 0.4 * texture(random) + 0.4 * random.normal(size=iris.shape)
             strip, mask = (
-                light + random.uniform(6, 25) * np.roll(own + noise, turn, 1),
-                np.full(own.shape, 255),
+                light + random.uniform(6, 25) * np.roll(iris + noise, shift, 1),
+                np.full(iris.shape, 255),
             )
             # The same lashes lie over every eye, and must not make impostors match.
             lid = slice(random.integers(10, 40), None), slice(60, 220)
             strip[lid], mask[lid] = (
-                np.broadcast_to(255 * (np.arange(512) // 9 % 2), own.shape)[lid],
+                np.broadcast_to(255 * (np.arange(512) // 9 % 2), iris.shape)[lid],
                 0,
             )
             save(f"strips/{eye}-{capture}.png", strip)
@@ -47,7 +47,7 @@ def test_captures_of_one_eye_match_and_no_others(encoder, here):
     assert len(pairs) == 60 and pairs.distance.max() < 0.3
     for pair in pairs:
         assert pair["id_a"][:-1] == pair["id_b"][:-1]
-        assert abs(pair["shift"] - (turns[pair["id_b"]] - turns[pair["id_a"]])) <= 1
+        assert abs(pair["shift"] - (shifts[pair["id_b"]] - shifts[pair["id_a"]])) <= 1
     assert (gpuiris.info("g")["rows"], gpuiris.info("g")["encoder"]) == (20, f"gpuiris-{encoder}")
 
 

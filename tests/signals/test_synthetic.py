@@ -5,10 +5,10 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 import gpuiris
-from gpuiris import texture
 from gpuiris.backends import choose
 from gpuiris.core.scores import NO_MIN_KEY, Scoring
 from gpuiris.core.templates import Templates
+from gpuiris.formats import texture
 
 
 def statistics(**options):
@@ -20,9 +20,10 @@ def statistics(**options):
         backend.score_pairs(templates, templates, np.arange(6000).reshape(-1, 2).T, raw, min_keys)
     ]
     hits += [
-        backend.scan(eyes[:800], eyes, slice(2200, 3000), own, min_keys) for own in (raw, unshifted)
+        backend.scan(eyes[:800], eyes, slice(2200, 3000), scoring, min_keys)
+        for scoring in (raw, unshifted)
     ]
-    same, different, upright = (own.differing / own.valid for own in hits)
+    same, different, upright = (found.differing / found.valid for found in hits)
     return templates, same, different, 0.25 / upright.var(), hits[0].shift
 
 

@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 1 << 24  # of a file that holds one template
 
 @dataclass(frozen=True)
 class Template:
-    """Boolean (rows, columns). `id` is the file's own, if any; `line` its place among several."""
+    """Boolean (rows, columns). `id` is the file's own, if any; `line` its number among several."""
 
     code: Array
     mask: Array | None
@@ -28,7 +28,7 @@ class Template:
 @dataclass(frozen=True)
 class Format:
     """A file is of this format if its name has one of the `endings`, in any case. Its mask, if that
-    is a file of its own, has one of the `mask_endings` in its place.
+    is a separate file, has one of the `mask_endings` instead.
 
     `read(file, mask file)` yields its templates, and `count(file)` says how many to expect.
     """

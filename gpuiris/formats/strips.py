@@ -1,0 +1,53 @@
+"""Image files of normalised irises ("strips") and their masks, as segmenters name them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from gpuiris.core.errors import InputError
+from gpuiris.core.files import PathLike
+from gpuiris.core.templates import Array
+from gpuiris.formats.finding import Found, files_in, with_masks
+from gpuiris.formats.inputs import blamed
+from gpuiris.formats.tools.base import grey_image, white_pixels
+
+MIN_ASPECT = 3  # width over height; a photograph of an eye is far squarer
+EXTENSIONS = (".png", ".bmp", ".tif", ".tiff", ".jpg", ".jpeg", ".pgm")
+
+# OSIRIS and HDBIF tag the normalised strip and mask, and leave the eye image's mask as `_mask`.
+POLAR_STRIP_TAGS = ("_imno", "_im_polar")
+POLAR_MASK_TAGS = ("_mano", "_mask_polar")
+STRIP_TAGS = (*POLAR_STRIP_TAGS, "_texture")
+MASK_TAGS = (*POLAR_MASK_TAGS, "_mask")
+
+
+def _endings(tags: Iterable[str]) -> list[str]:
+    return [tag + extension for tag in tags for extension in EXTENSIONS]
+
+
+def find_strips(inputs: Iterable[PathLike]) -> list[Found]:
+    """Each strip with its mask. If any image is tagged as a strip, the untagged are left out."""
+    files = [file for path in inputs for file in files_in(Path(path))]
+    images = [file for file in files if not file.ending(_endings(MASK_TAGS))]
+    tagged = any(file.ending(_endings(STRIP_TAGS)) for file in images)
+    endings = _endings(STRIP_TAGS) if tagged else EXTENSIONS
+    strips = [file.without(ending) for file in images if (ending := file.ending(endings))]
+    if not strips:
+        raise InputError(f"There is no iris strip ({', '.join(EXTENSIONS)}) among the inputs.")
+    polar = any(file.ending(_endings(POLAR_STRIP_TAGS)) for file in strips)
+    return with_masks(strips, files, _endings(POLAR_MASK_TAGS if polar else MASK_TAGS))
+
+
+def read_strip(file: Found) -> tuple[Array, Array]:
+    """The grey levels, and which pixels are valid."""
+    with blamed(file.path):
+        strip = grey_image(file.path)
+        height, width = strip.shape
+        if width < MIN_ASPECT * height:
+            raise InputError(
+                f"it is {strip.shape} pixels, not an unrolled iris. Segment and normalise it first."
+            )
+        if file.mask is None:
+            return strip, np.ones(strip.shape, bool)
+        return strip, white_pixels(file.mask, (height, width))
