@@ -4,12 +4,16 @@ from gpuiris.api.compare import compare
 from gpuiris.api.dedup import Deduplication, dedup, recluster
 from gpuiris.api.demo import demo
 from gpuiris.api.encode import encode
+from gpuiris.api.enroll import Enrolment, enroll
 from gpuiris.api.evaluate import evaluate
+from gpuiris.api.export import export
 from gpuiris.api.identify import Identification, identify
+from gpuiris.api.index import index
+from gpuiris.api.info import info
 from gpuiris.api.jobfile import run
 from gpuiris.api.plan import plan
+from gpuiris.api.remove import remove
 from gpuiris.api.synth import synth
-from gpuiris.api.upkeep import Enrolment, enroll, export, info, remove
 from gpuiris.backends import doctor
 from gpuiris.core.errors import GpuirisError
 from gpuiris.core.progress import show_progress
@@ -17,7 +21,6 @@ from gpuiris.core.version import VERSION as __version__
 from gpuiris.evaluation.forest import Forest
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
-from gpuiris.search.indexing import index
 from gpuiris.search.settings import Settings
 
 __all__ = [

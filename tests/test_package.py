@@ -35,7 +35,7 @@ def run(*command, **options):
 
 
 def test_importing_is_light():
-    loaded = run(sys.executable, "-c", "import gpuiris.cli.commands, sys; print(*sys.modules)")
+    loaded = run(sys.executable, "-c", "import gpuiris.cli.app, sys; print(*sys.modules)")
     assert not {"cupy", "numba", "dask", "distributed", "matplotlib", "scipy"} & set(loaded.split())
 
 

@@ -59,7 +59,7 @@ def compare(
     **settings: Any,
 ) -> dict[str, Any]:
     """Two inputs of one template each; or two ids in `gallery`, judged at its threshold."""
-    chosen = Settings(**settings)
+    chosen = Settings.from_keywords(**settings)
     threshold = chosen.threshold
     if gallery is None:
         pair = _given(probe, other, format)

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -27,10 +26,11 @@ from gpuiris.linkage.subjects import EYE_RULES
 from gpuiris.methods import METHODS
 from gpuiris.search import recall
 from gpuiris.search.checkpoint import RECORD, Checkpoint
-from gpuiris.search.driver import advance_to_end, announce, running, summarise
+from gpuiris.search.driver import advance_to_end, announce, summarise
+from gpuiris.search.runners import running
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, Threshold, opened
-from gpuiris.search.tasks import ProbeRange, batch_size
+from gpuiris.search.tasks import ranges_of_records
 
 Rule: TypeAlias = dict[str, Any]
 Given: TypeAlias = Mapping[str, Any]
@@ -188,18 +188,10 @@ def _finish(
     _take_over(setup, checkpoint, folder)
     gallery = setup.gallery
     since = checkpoint.record["since"]
-    size = batch_size(setup.gallery)
     summary = announce(setup, len(gallery) * (len(gallery) - 1) // 2)
     summary |= {"outgrown": setup.threshold.warn_if_outgrown(len(gallery)), "since": since, **rule}
     summary["marks"] = len(rule["marks"])
-    edges = sorted(
-        {
-            checkpoint.done,
-            *range(-(-checkpoint.done // size) * size, gallery.end, size),
-            gallery.end,
-        }
-    )
-    batches = [ProbeRange(*ends) for ends in pairwise(edges)]
+    batches = ranges_of_records(gallery, checkpoint.done)
     with running(setup) as runner:
         advance_to_end(
             setup, runner, checkpoint, batches, sum(batch.pairs(gallery) for batch in batches)
@@ -291,6 +283,7 @@ def dedup(
     match; with `same_side`, a left eye that matches a right one does not count.
     """
     rule = {"eyes": eyes, "same_side": same_side}
+    settings = {name: value for name, value in settings.items() if value is not None}
     return _run(opened(gallery), output, since, True, resume, overwrite, parquet, rule, settings)
 
 

@@ -5,16 +5,16 @@ from pathlib import Path
 import numpy as np
 
 from gpuiris.api.dedup import dedup
+from gpuiris.api.enroll import enroll
 from gpuiris.api.evaluate import evaluate
+from gpuiris.api.index import index
 from gpuiris.api.synth import synth
-from gpuiris.api.upkeep import enroll
 from gpuiris.core.errors import OutputError
 from gpuiris.core.files import PathLike
 from gpuiris.core.progress import log
 from gpuiris.formats.outputs import refuse_inside_gallery
 from gpuiris.formats.tables import Table
 from gpuiris.methods import METHODS, USUAL_METHODS
-from gpuiris.search.indexing import index
 
 
 def demo(folder: PathLike, count: int = 20_000, backend: str = "auto") -> Table:

@@ -25,10 +25,11 @@ from gpuiris.gallery import Gallery
 from gpuiris.linkage.status import FairChance, status_counts, statuses
 from gpuiris.search import recall
 from gpuiris.search.checkpoint import Checkpoint
-from gpuiris.search.driver import advance_to_end, announce, running, summarise
+from gpuiris.search.driver import advance_to_end, announce, summarise
+from gpuiris.search.runners import Runner, find_hits, running
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, opened
-from gpuiris.search.tasks import ProbeRange, Runner, batch_size
+from gpuiris.search.tasks import ranges_of_probes
 
 MAX_TOP = 1_000_000
 
@@ -99,14 +100,6 @@ def _gather(intake: Intake) -> tuple[Templates, Array, str]:
     return probes, np.concatenate(ids), digest.hexdigest()
 
 
-def _batches(probes: Templates, setup: Setup, start: int = 0) -> list[ProbeRange]:
-    size = batch_size(setup.gallery, setup.goal.top)
-    return [
-        ProbeRange(chunk.start, chunk.stop, probes[chunk])
-        for chunk in chunks(len(probes), size, start)
-    ]
-
-
 def _still_enrolled(
     setup: Setup, runner: Runner, probes: Templates, hits: Hits
 ) -> tuple[Hits, Array]:
@@ -117,8 +110,7 @@ def _still_enrolled(
         stale = np.unique(hits.probe[ids == b""])
         if not len(stale):
             return hits, ids
-        outcomes = runner.run(setup, _batches(probes[stale], setup), lambda pairs: None)
-        fresh = Hits.join([outcome.hits for _, outcome in outcomes]).renumbered(probes=stale)
+        fresh = find_hits(setup, probes[stale], runner).renumbered(probes=stale)
         hits = Hits.join([hits[~np.isin(hits.probe, stale)], fresh]).ranked(setup.goal.scoring)
 
 
@@ -142,7 +134,12 @@ def identify(
     the tables are also written, as CSV or for a `.parquet` name as that, and a long run keeps a
     checkpoint beside them.
     """
-    started, chosen, gallery = time.perf_counter(), Settings(**settings), opened(gallery)
+    started, chosen, gallery = (
+        time.perf_counter(),
+        Settings.from_keywords(**settings),
+        opened(gallery),
+    )
+    settings = {name: value for name, value in settings.items() if value is not None}
     if top is not None:
         require_number("top", top, 1, MAX_TOP, whole=True)
         top = int(top)
@@ -180,7 +177,11 @@ def identify(
     with running(setup) as runner:
         pairs = (len(templates) - checkpoint.done) * setup.gallery.end
         advance_to_end(
-            setup, runner, checkpoint, _batches(templates, setup, checkpoint.done), pairs
+            setup,
+            runner,
+            checkpoint,
+            ranges_of_probes(setup.gallery, templates, top, checkpoint.done),
+            pairs,
         )
         hits, gallery_ids = _still_enrolled(
             setup, runner, templates, Hits.join(list(checkpoint.hits()))

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from gpuiris.api.dedup import dedup, recluster
+from gpuiris.api.enroll import enroll
 from gpuiris.api.identify import identify
-from gpuiris.api.upkeep import enroll, info
+from gpuiris.api.index import index
+from gpuiris.api.info import info
 from gpuiris.core.checks import require_choice
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
 from gpuiris.linkage.subjects import EYE_RULES
-from gpuiris.search.indexing import index
 from gpuiris.search.settings import Settings
 
 VERBS: dict[str, Callable[..., Any]] = {

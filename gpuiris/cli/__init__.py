@@ -18,7 +18,7 @@ def main() -> None:
     # among them, as they load and again at exit, would take a third of a short command's time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    from gpuiris.cli.commands import app
+    from gpuiris.cli.app import app
 
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

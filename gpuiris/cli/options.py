@@ -26,9 +26,7 @@ Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint, if 
 Parquet = Annotated[bool, Option("--parquet", help="Write the tables as Parquet too.")]
 
 Format = Annotated[str | None, Option(help=f"{', '.join([NATIVE, *FORMATS])}. Default: by name.")]
-IdFrom = Annotated[
-    str | None, Option(help="A file's id is its 'stem' (the default) or its 'path'.")
-]
+IdFrom = Annotated[str, Option(help="A file's id is its 'stem' or its 'path'.")]
 Labels = Annotated[Path | None, Option(help="A CSV table of id, subject and eye.")]
 Encoder = Annotated[str | None, Option(help="The encoder's name, in place of the input's.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="List blank codes and empty masks, and go on.")]
@@ -74,9 +72,6 @@ Workers = Annotated[int | None, _search("Start a private dask cluster of this ma
 Scheduler = Annotated[str | None, _search("Use the dask cluster at this address.")]
 
 
-def given(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A command's parameters as the library's keywords, less those left out."""
-    keywords = {name: value for name, value in parameters.items() if value is not None}
-    if "options" in keywords:
-        keywords["options"] = parse_options(keywords["options"])
-    return keywords
+def method_options(texts: list[str] | None) -> dict[str, float] | None:
+    """The values of `--set`, or None if there are none."""
+    return parse_options(texts) if texts else None

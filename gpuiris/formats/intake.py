@@ -1,6 +1,7 @@
 """Reads inputs for a gallery, refusing those that do not belong with its templates."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,18 @@ from gpuiris.formats.texture import SAMPLE, Texture
 from gpuiris.gallery import Gallery
 
 MAX_IN_MEMORY = 2_000_000
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """How inputs are read. Each field is the command-line option of that name."""
+
+    format: str | None = None
+    id_from: str = "stem"
+    labels: PathLike | None = None
+    encoder: str | None = None
+    skip_bad: bool = False
+    allow_mismatch: bool = False
 
 
 class Intake:

@@ -27,8 +27,9 @@ from gpuiris.core.version import VERSION
 from gpuiris.gallery import Gallery
 from gpuiris.methods.base import Goal, Method
 from gpuiris.search.setup import Setup
-from gpuiris.search.tasks import TASK_SEGMENTS, Outcome, ProbeRange, search_segments
+from gpuiris.search.tasks import Outcome, ProbeRange, search_segments
 
+TASK_SEGMENTS = 16
 TASKS_PER_WORKER = 4  # that the scheduler holds at once
 HOME_SEGMENTS = 4  # for each worker, from which on every segment has a home
 LAST_PARTS = 4  # of each of the last batches, so that the workers finish together

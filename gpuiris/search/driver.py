@@ -2,8 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -12,28 +11,13 @@ import numpy as np
 from gpuiris.core.progress import duration, log, track
 from gpuiris.core.version import VERSION
 from gpuiris.search.checkpoint import Checkpoint
-from gpuiris.search.indexing import build_indexes
 from gpuiris.search.recall import estimate_misses
+from gpuiris.search.runners import Runner
 from gpuiris.search.setup import Setup
-from gpuiris.search.tasks import LocalRunner, ProbeRange, Runner
+from gpuiris.search.tasks import ProbeRange
 
 LONG_SECONDS = 3600
 TIMED_FROM_BITS = 1e13  # bit comparisons; no backend needs an hour for fewer
-
-
-@contextmanager
-def running(setup: Setup) -> Iterator[Runner]:
-    if setup.settings.workers or setup.settings.scheduler:
-        from gpuiris.search.dask_runner import dask_runner
-
-        context: Any = dask_runner(setup)
-    else:
-        context = nullcontext(LocalRunner(setup.backend_note))
-    with context as runner:
-        log.info(f"Backend: {runner.description}")
-        if isinstance(runner, LocalRunner):  # workers index their own segments
-            build_indexes(setup.gallery, setup.method, setup.backend)
-        yield runner
 
 
 def warn_if_long(setup: Setup, pairs: int) -> None:

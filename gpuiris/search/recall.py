@@ -1,6 +1,5 @@
 """How much an inexact method misses: estimated from planted mates, or measured by an audit."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,12 +8,13 @@ import numpy as np
 
 from gpuiris.core.progress import track
 from gpuiris.core.scores import Hits
-from gpuiris.core.templates import Array, Templates, chunks
+from gpuiris.core.templates import Array, Templates
 from gpuiris.methods.base import ProbeBatch
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.methods.planted import BAND, plant
+from gpuiris.search.runners import Runner, find_hits
 from gpuiris.search.setup import Setup
-from gpuiris.search.tasks import ProbeRange, Runner, batch_size
+from gpuiris.search.tasks import batch_size
 
 PLANTED_ROWS = 8192  # of a segment, among which the planted mates are sought
 
@@ -23,10 +23,10 @@ def wilson_interval(successes: int, trials: int) -> list[float]:
     """The 95% interval of a rate."""
     if not trials:
         return [0.0, 1.0]
-    z, rate = 1.959964, successes / trials
-    middle = rate + z * z / (2 * trials)
-    half = z * math.sqrt(rate * (1 - rate) / trials + z * z / (4 * trials**2))
-    return [min(1.0, max(0.0, (middle + side * half) / (1 + z * z / trials))) for side in (-1, 1)]
+    from scipy.stats import binomtest
+
+    interval = binomtest(int(successes), int(trials)).proportion_ci(method="wilson")
+    return [float(interval.low), float(interval.high)]
 
 
 def _plant_and_search(setup: Setup) -> dict[str, Any]:
@@ -81,12 +81,8 @@ def audited_rows(count: int, start: int, stop: int) -> Array:
 
 
 def true_matches(setup: Setup, runner: Runner, probes: Templates) -> Hits:
-    exact, size = replace(setup, method=Exhaustive()), batch_size(setup.gallery, setup.goal.top)
-    batches = (
-        ProbeRange(chunk.start, chunk.stop, probes[chunk]) for chunk in chunks(len(probes), size)
-    )
     with track("Auditing", len(probes) * setup.gallery.end, "pairs") as advance:
-        hits = Hits.join([outcome.hits for _, outcome in runner.run(exact, batches, advance)])
+        hits = find_hits(replace(setup, method=Exhaustive()), probes, runner, advance)
     return hits[setup.goal.matches(hits)]
 
 

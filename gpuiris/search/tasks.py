@@ -1,23 +1,21 @@
-"""A search as tiles: batches of probes against runs of segments."""
+"""The unit of work: a range of probes against a range of segments."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import pairwise
 
 import numpy as np
 
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.errors import InputError
 from gpuiris.core.scores import NO_MIN_KEY, Hits
-from gpuiris.core.templates import Templates, chunks
+from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.gallery import Gallery, Segment
 from gpuiris.methods.base import Goal, Method, ProbeBatch, raised_min_keys
-from gpuiris.search.setup import Setup
 
 BATCH_PROBES = 2048
 BATCH_BYTES = 1 << 23
-TASK_SEGMENTS = 16
 MAX_BATCH_HITS = 30_000_000
 
 
@@ -29,14 +27,20 @@ def batch_size(gallery: Gallery, top: int | None = None) -> int:
 
 @dataclass(frozen=True)
 class ProbeRange:
-    """Probes `start` to `stop`. Without `probes` they are the gallery's own records of those
-    numbers, and each meets only the records enrolled before it. A part of a batch keeps the whole
-    one's `end`, and so finds just what the whole would for its probes."""
+    """The probes numbered from `start` up to `stop`.
+
+    Without `probes`, they are the gallery's own records of those enrolment numbers, and each
+    meets only the records enrolled before it. A part of a range remembers where the whole range
+    stops, in `whole_stop`, so that it finds just what the whole would find for its probes.
+    """
 
     start: int
     stop: int
     probes: Templates | None = None
-    end: int | None = None
+    whole_stop: int | None = None
+
+    def __len__(self) -> int:
+        return self.stop - self.start
 
     def parts(self, size: int) -> list["ProbeRange"]:
         return [
@@ -46,36 +50,57 @@ class ProbeRange:
                 None if self.probes is None else self.probes[chunk],
                 self.stop,
             )
-            for chunk in chunks(self.stop - self.start, size)
+            for chunk in chunks(len(self), size)
         ]
 
-    def reach(self, gallery: Gallery) -> int:
-        """How many enrolment numbers the batch is searched against."""
-        return (self.end or self.stop) if self.probes is None else gallery.end
+    def gallery_stop(self, gallery: Gallery) -> int:
+        """The probes are searched against the enrolment numbers below this one."""
+        return (self.whole_stop or self.stop) if self.probes is None else gallery.end
 
     def pairs(self, gallery: Gallery) -> int:
-        return (self.stop - self.start) * self.reach(gallery)
+        return len(self) * self.gallery_stop(gallery)
 
     def segments(self, gallery: Gallery) -> range:
-        return range(-(-self.reach(gallery) // gallery.manifest.segment_rows))
+        return range(-(-self.gallery_stop(gallery) // gallery.manifest.segment_rows))
+
+
+def ranges_of_probes(
+    gallery: Gallery, probes: Templates, top: int | None = None, start: int = 0
+) -> list[ProbeRange]:
+    """Probes that are not in the gallery, from `start` on, cut into batches."""
+    return [
+        ProbeRange(chunk.start, chunk.stop, probes[chunk])
+        for chunk in chunks(len(probes), batch_size(gallery, top), start)
+    ]
+
+
+def ranges_of_records(gallery: Gallery, start: int = 0) -> list[ProbeRange]:
+    """The gallery's own records from `start` on, cut at the multiples of the batch size."""
+    size = batch_size(gallery)
+    edges = sorted({start, *range(-(-start // size) * size, gallery.end, size), gallery.end})
+    return [ProbeRange(first, stop) for first, stop in pairwise(edges)]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`hits.gallery` holds enrolment numbers. Among a gallery's own records so does `hits.probe`,
-    and it is the earlier of the two."""
+    """What a search found, the `work` that it counted, and each probe's bit comparisons.
+
+    `hits.gallery` holds enrolment numbers. Among a gallery's own records so does `hits.probe`,
+    and it is the earlier of the two. `spent_bits` is not kept when outcomes are merged.
+    """
 
     hits: Hits
     work: Counter[str]
+    spent_bits: Array | None = None
 
     @classmethod
     def merge(cls, parts: Iterable["Outcome"], batch: ProbeRange, goal: Goal) -> "Outcome":
-        """In an order that does not depend on how the work was divided."""
+        """Join a batch's parts, in an order that does not depend on how the work was divided."""
         outcomes = list(parts)
         hits = Hits.join([outcome.hits for outcome in outcomes])
         _limit(len(hits))
         if batch.probes is None:
-            hits = hits.swapped().by_pair().swapped()
+            hits = hits.swapped().by_pair().swapped()  # by the later record, then the earlier
         else:
             hits = hits.ranked(goal.scoring, goal.top)
         return cls(hits, sum((outcome.work for outcome in outcomes), Counter()))
@@ -89,18 +114,32 @@ def _limit(hits: int) -> None:
         )
 
 
-def _earlier_as_probe(hits: Hits, probe_batch: ProbeBatch, segment: Segment, first: int) -> Hits:
-    """The later record did the searching, but the earlier one is the probe by definition. The
-    scores are the same; only a tie between s and -s can change the shift."""
+def _earlier_as_probe(hits: Hits, batch: ProbeBatch, segment: Segment, first: int) -> Hits:
+    """Restate a segment's hits among the gallery's own records, in enrolment numbers.
+
+    The later record did the searching, but the tables define the earlier one as the probe. The
+    scores are the same either way. Only a tie between the shifts s and -s comes out differently,
+    so the pairs with a positive shift are scored again.
+    """
     hits = hits[hits.gallery + segment.first < hits.probe + first].swapped()
-    turned = hits[hits.shift > 0]
-    order = np.argsort(turned.probe, kind="stable")
-    pairs = np.array([turned.probe[order], turned.gallery[order]])
+    positive = hits[hits.shift > 0]
+    order = np.argsort(positive.probe, kind="stable")
+    pairs = np.array([positive.probe[order], positive.gallery[order]])
     min_keys = np.full(len(segment), NO_MIN_KEY)
-    again = probe_batch.backend.score_pairs(
-        segment.templates(pairs[0]), probe_batch.probes, pairs, probe_batch.goal.scoring, min_keys
+    rescored = batch.backend.score_pairs(
+        segment.templates(pairs[0]), batch.probes, pairs, batch.goal.scoring, min_keys
     )
-    return Hits.join([hits[hits.shift <= 0], again]).offset(segment.first, first)
+    return Hits.join([hits[hits.shift <= 0], rescored]).offset(segment.first, first)
+
+
+def _filled_to_top(hits: Hits, batch: ProbeBatch, segment: Segment, rows: int, top: int) -> Hits:
+    """Search exactly with the probes for which an index offered fewer than `top` candidates."""
+    offered = np.bincount(hits.probe, minlength=len(batch.probes))
+    live = int(np.count_nonzero(segment.valid_bits))
+    short = np.flatnonzero((offered < min(top, live)) & (batch.probes.valid_bits > 0))
+    if not len(short):
+        return hits
+    return Hits.join([hits, batch.scan(segment.templates(), rows, short)]).distinct()
 
 
 def search_segments(
@@ -108,69 +147,34 @@ def search_segments(
     backend: Backend,
     goal: Goal,
     method: Method,
-    batch: ProbeRange,
+    probe_range: ProbeRange,
     segments: range,
     advance: Callable[[int], None] = lambda pairs: None,
 ) -> Outcome:
-    own = batch.probes is None
-    probes = (
-        gallery.templates(np.arange(batch.start, batch.stop))
-        if batch.probes is None
-        else batch.probes
-    )
-    probe_batch = ProbeBatch(
-        gallery, backend, goal, probes, goal.min_keys(len(probes)), batch.start if own else None
-    )
-    prepared, top = method.prepare(probe_batch), goal.top
+    """Search `segments` for a range of probes. `advance` is told of pairs as they are done."""
+    start, probes, top = probe_range.start, probe_range.probes, goal.top
+    within_gallery = probes is None
+    if probes is None:
+        probes = gallery.templates(np.arange(start, probe_range.stop))
+    min_keys = goal.min_keys(len(probes))
+    batch = ProbeBatch(gallery, backend, goal, probes, min_keys, start if within_gallery else None)
+    prepared = method.prepare(batch)
     found: list[Hits] = []
     for segment in map(gallery.segment, segments):
-        rows = min(len(segment), batch.reach(gallery) - segment.first)
-        hits = method.search(probe_batch, prepared, segment, rows)
+        rows = min(len(segment), probe_range.gallery_stop(gallery) - segment.first)
+        hits = method.search(batch, prepared, segment, rows)
         if top and not method.exact:
-            # An index that offers fewer than K candidates has not answered the question.
-            offered = np.bincount(hits.probe, minlength=len(probes))
-            live = int(np.count_nonzero(segment.valid_bits))
-            short = np.flatnonzero((offered < min(top, live)) & (probes.valid_bits > 0))
-            if len(short):
-                hits = Hits.join(
-                    [hits, probe_batch.scan(segment.templates(), rows, short)]
-                ).distinct()
-        found.append(
-            _earlier_as_probe(hits, probe_batch, segment, batch.start)
-            if own
-            else hits.offset(0, segment.first)
-        )
+            hits = _filled_to_top(hits, batch, segment, rows, top)
+        if within_gallery:
+            found.append(_earlier_as_probe(hits, batch, segment, start))
+        else:
+            found.append(hits.offset(0, segment.first))
         if top:
             found = [Hits.join(found).ranked(goal.scoring, top)]
             if method.exact:
-                probe_batch.min_keys = raised_min_keys(
-                    probe_batch.min_keys, found[0], goal.scoring, top
-                )
+                batch.min_keys = raised_min_keys(batch.min_keys, found[0], goal.scoring, top)
         _limit(sum(map(len, found)))
-        probe_batch.work["pairs"] += len(probes) * rows
+        batch.work["pairs"] += len(probes) * rows
         advance(len(probes) * rows)
-    return Outcome(Hits.join(found).offset(0 if own else batch.start, 0), probe_batch.work)
-
-
-class Runner(Protocol):
-    description: str
-
-    def run(
-        self, setup: Setup, batches: Iterable[ProbeRange], advance: Callable[[int], None]
-    ) -> Iterator[tuple[ProbeRange, Outcome]]:
-        """Each batch's outcome, in order. `advance` is told of pairs as they are done."""
-
-
-@dataclass
-class LocalRunner:
-    description: str
-
-    def run(
-        self, setup: Setup, batches: Iterable[ProbeRange], advance: Callable[[int], None]
-    ) -> Iterator[tuple[ProbeRange, Outcome]]:
-        gallery, goal = setup.gallery, setup.goal
-        for batch in batches:
-            tile = search_segments(
-                gallery, setup.backend, goal, setup.method, batch, batch.segments(gallery), advance
-            )
-            yield batch, Outcome.merge([tile], batch, goal)
+    hits = Hits.join(found).offset(0 if within_gallery else start, 0)
+    return Outcome(hits, batch.work, batch.spent_bits)

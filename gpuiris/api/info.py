@@ -1,0 +1,38 @@
+"""`info`: describes a gallery."""
+
+from typing import Any
+
+from gpuiris.api.verbs import verb
+from gpuiris.core.files import PathLike
+from gpuiris.core.progress import track
+from gpuiris.gallery import Gallery
+from gpuiris.gallery.manifest import FORMAT
+
+
+@verb
+def info(gallery: PathLike, verify: bool = False) -> dict[str, Any]:
+    """Describe a gallery; with `verify`, check every checksum first."""
+    opened = Gallery(gallery)
+    manifest, side_files = opened.manifest, opened.index_files.files()
+    if verify:
+        with track("Verifying", len(manifest.segments) + len(side_files), "files") as advance:
+            for segment in opened.segments():
+                segment.store.verify()
+                advance(1)
+            for path in side_files:
+                if store := opened.index_files.load(path):
+                    store.verify()
+                advance(1)
+    kinds = [path.name.split("-")[0] for path in side_files]
+    return {
+        "templates": len(opened),
+        "removed": opened.end - len(opened),
+        "rows": manifest.rows,
+        "columns": manifest.columns,
+        "encoder": manifest.encoder,
+        "segments": len(manifest.segments),
+        "side_files": {kind: kinds.count(kind) for kind in dict.fromkeys(kinds)},
+        "format": FORMAT,
+        "generation": manifest.generation,
+        "verified": verify,
+    }

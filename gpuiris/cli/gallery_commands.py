@@ -1,0 +1,89 @@
+"""The commands that change or describe a gallery."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import gpuiris
+from gpuiris.cli import options as shared
+from gpuiris.cli import reports
+from gpuiris.methods import METHODS
+
+
+def enroll(
+    gallery: shared.GalleryPath,
+    inputs: shared.Inputs,
+    format: shared.Format = None,
+    id_from: shared.IdFrom = "stem",
+    labels: shared.Labels = None,
+    encoder: shared.Encoder = None,
+    skip_bad: shared.SkipBad = False,
+    allow_mismatch: shared.AllowMismatch = False,
+    min_valid: Annotated[
+        float, Option(help="List and leave out records with no larger share of valid bits.")
+    ] = 0.0,
+) -> None:
+    """Create a gallery or append to it, all or nothing."""
+    enrolment = gpuiris.enroll(
+        gallery,
+        *inputs,
+        format=format,
+        id_from=id_from,
+        labels=labels,
+        encoder=encoder,
+        skip_bad=skip_bad,
+        allow_mismatch=allow_mismatch,
+        min_valid=min_valid,
+    )
+    reports.enrolment(enrolment)
+
+
+def remove(
+    gallery: shared.GalleryPath, ids: Annotated[list[str], Argument(help="The records' ids.")]
+) -> None:
+    """Erase records from a gallery and its indexes, all or nothing."""
+    print(f"Removed {gpuiris.remove(gallery, ids):,} records.")
+
+
+def export(
+    gallery: shared.GalleryPath, output: shared.Archive, overwrite: shared.Overwrite = False
+) -> None:
+    """Write a gallery's templates and labels to a plain .npz file."""
+    print(f"Wrote {gpuiris.export(gallery, output, overwrite):,} templates to {output}.")
+
+
+def info(
+    gallery: shared.GalleryPath,
+    verify: Annotated[bool, Option("--verify", help="Check every checksum.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Describe a gallery."""
+    (reports.as_json if as_json else reports.fields)(gpuiris.info(gallery, verify))
+
+
+def index(
+    gallery: shared.GalleryPath,
+    method: Annotated[
+        str, Option(help=", ".join(name for name in METHODS if METHODS[name].indexed))
+    ] = "cascade",
+    backend: shared.Backend = None,
+    max_shift: shared.MaxShift = None,
+    score: shared.Score = None,
+    threshold: shared.Threshold = None,
+    fpir: shared.Fpir = None,
+    recall: shared.Recall = None,
+    options: shared.Set = None,
+) -> None:
+    """Build or rebuild a method's index. Its --set and --recall become the gallery's defaults."""
+    fitted = gpuiris.index(
+        gallery,
+        method=method,
+        backend=backend,
+        max_shift=max_shift,
+        score=score,
+        threshold=threshold,
+        fpir=fpir,
+        recall=recall,
+        options=shared.method_options(options),
+    )
+    reports.fields(fitted)

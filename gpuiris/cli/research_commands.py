@@ -1,0 +1,122 @@
+"""The commands that measure and predict: `demo`, `evaluate` and `plan`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import gpuiris
+from gpuiris.cli import options as shared
+from gpuiris.cli import reports, research_reports
+from gpuiris.methods import USUAL_METHODS
+from gpuiris.search.settings import assignments, parse_number
+
+
+def demo(
+    folder: Annotated[Path, Argument(help="A new folder for the data and the results.")],
+    count: Annotated[int, Option(help="Templates to generate.")] = 20_000,
+    backend: shared.Backend = "auto",
+) -> None:
+    """Generate templates, enrol them, de-duplicate them with each method, and evaluate those."""
+    reports.table(gpuiris.demo(folder, count, backend or "auto"))
+    print(f"See {folder / 'exhaustive/duplicates.csv'} and {folder / 'evaluation/report.html'}.")
+
+
+def evaluate(
+    inputs: shared.Inputs,
+    output: shared.RunPath,
+    methods: Annotated[
+        list[str] | None,
+        Option(
+            "--method",
+            help="NAME or NAME:SETTING=VALUE,...; may be repeated. Default: cascade, bloom.",
+        ),
+    ] = None,
+    sweep: Annotated[
+        list[str] | None, Option(help="Try each value of a setting.", metavar="NAME=V1,V2")
+    ] = None,
+    distractors: Annotated[
+        Path | None, Option(help="Templates of other people, to enrol toshared.")
+    ] = None,
+    enrolled: Annotated[
+        int | None, Option(help="The gallery's size, filled up with distractors.")
+    ] = None,
+    merge_labels: Annotated[
+        bool, Option("--merge-labels", help="Make one eye of those that match across labels.")
+    ] = False,
+    seed: Annotated[int, Option(help="Decides the split.")] = 0,
+    format: shared.Format = None,
+    id_from: shared.IdFrom = "stem",
+    labels: shared.Labels = None,
+    skip_bad: shared.SkipBad = False,
+    overwrite: shared.Overwrite = False,
+    backend: shared.Backend = "auto",
+    max_shift: shared.MaxShift = 16,
+    score: shared.Score = "normalised",
+    threshold: shared.Threshold = None,
+    fpir: shared.Fpir = None,
+) -> None:
+    """Compare methods with exhaustive search on labelled templates."""
+    swept = {
+        name: [parse_number(value) for value in values.split(",")]
+        for name, values in assignments(sweep or ()).items()
+    }
+    results = gpuiris.evaluate(
+        *inputs,
+        methods=methods or USUAL_METHODS,
+        sweep=swept,
+        output=output,
+        distractors=distractors,
+        enrolled=enrolled,
+        merge_labels=merge_labels,
+        seed=seed,
+        format=format,
+        id_from=id_from,
+        labels=labels,
+        skip_bad=skip_bad,
+        overwrite=overwrite,
+        backend=backend or "auto",
+        max_shift=16 if max_shift is None else max_shift,
+        score=score or "normalised",
+        threshold=threshold,
+        fpir=fpir,
+    )
+    research_reports.evaluation(results)
+    print(f"See {output / 'report.html'}.")
+
+
+def plan(
+    templates: Annotated[
+        int, Argument(help="The size of the gallery: two for each person, as a rule.")
+    ],
+    sample: Annotated[
+        Path | None, Option(help="A gallery or file from your encoder. Default: synthetic.")
+    ] = None,
+    methods: Annotated[
+        list[str] | None, Option("--method", help="May be repeated. Default: cascade, bloom.")
+    ] = None,
+    rows: Annotated[int, Option(help="Of the synthetic sample.")] = 20,
+    columns: Annotated[int, Option(help="Of the synthetic sample.")] = 512,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    backend: shared.Backend = "auto",
+    max_shift: shared.MaxShift = 16,
+    score: shared.Score = "normalised",
+    threshold: shared.Threshold = None,
+    fpir: shared.Fpir = None,
+    options: shared.Set = None,
+) -> None:
+    """Recommend settings for a gallery size, and predict each method's memory and time."""
+    made = gpuiris.plan(
+        templates,
+        methods=methods or USUAL_METHODS,
+        sample=sample,
+        rows=rows,
+        columns=columns,
+        backend=backend,
+        max_shift=max_shift,
+        score=score,
+        threshold=threshold,
+        fpir=fpir,
+        options=shared.method_options(options) or {},
+    )
+    (reports.as_json if as_json else research_reports.plan)(made)
