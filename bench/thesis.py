@@ -44,9 +44,9 @@ def measure(
     record: Record, name: str, labelled: Any, distractors: Any, groups: list[str], seed: int = 0
 ) -> None:
     named = {
-        f"bloom:rescore=0,turns={own == SHIFTED:d},{own}": group
+        f"bloom:rescore=0,turns={settings == SHIFTED:d},{settings}": group
         for group in groups
-        for own in SYSTEMS[group]
+        for settings in SYSTEMS[group]
     }
     results = gpuiris.evaluate(
         labelled,

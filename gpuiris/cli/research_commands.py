@@ -18,7 +18,7 @@ def demo(
     backend: shared.Backend = "auto",
 ) -> None:
     """Generate templates, enrol them, de-duplicate them with each method, and evaluate those."""
-    reports.table(gpuiris.demo(folder, count, backend or "auto"))
+    reports.table(gpuiris.demo(folder, count, backend))
     print(f"See {folder / 'exhaustive/duplicates.csv'} and {folder / 'evaluation/report.html'}.")
 
 
@@ -36,7 +36,7 @@ def evaluate(
         list[str] | None, Option(help="Try each value of a setting.", metavar="NAME=V1,V2")
     ] = None,
     distractors: Annotated[
-        Path | None, Option(help="Templates of other people, to enrol toshared.")
+        Path | None, Option(help="Templates of other people, to enrol too.")
     ] = None,
     enrolled: Annotated[
         int | None, Option(help="The gallery's size, filled up with distractors.")
@@ -75,9 +75,9 @@ def evaluate(
         labels=labels,
         skip_bad=skip_bad,
         overwrite=overwrite,
-        backend=backend or "auto",
-        max_shift=16 if max_shift is None else max_shift,
-        score=score or "normalised",
+        backend=backend,
+        max_shift=max_shift,
+        score=score,
         threshold=threshold,
         fpir=fpir,
     )
@@ -117,6 +117,6 @@ def plan(
         score=score,
         threshold=threshold,
         fpir=fpir,
-        options=shared.method_options(options) or {},
+        options=shared.method_options(options),
     )
     (reports.as_json if as_json else research_reports.plan)(made)

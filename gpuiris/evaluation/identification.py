@@ -1,41 +1,16 @@
 """Open-set rates, from what a system returned for each probe."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpuiris.core.templates import Array
+from gpuiris.evaluation.answers import RANKS, Answers
 from gpuiris.search.recall import wilson_interval
 
 FPIRS = ("0", "0.001", "0.01")
-RANKS = 20
 SUPPORTING_ERRORS = 3  # with fewer expected, even none seen would not confirm a rate at 95%
 CURVE_POINTS = 60
-
-
-@dataclass(frozen=True)
-class Answers:
-    """For each probe, genuine ones first: its best `score`, infinite with no candidate; its mate's
-    `rank`, 0 if not among the first; whether the mate was a candidate at all; and their number."""
-
-    score: Array
-    rank: Array
-    hit: Array
-    candidates: Array
-
-    @classmethod
-    def join(cls, parts: list["Answers"]) -> "Answers":
-        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
-
-    @classmethod
-    def of(cls, count: int, probe: Array, rank: Array, score: Array, mated: Array) -> "Answers":
-        """From the candidates of `count` probes, each with its rank."""
-        best, place = np.full(count, np.inf), np.zeros(count, np.int64)
-        best[probe[rank == 1]] = score[rank == 1]
-        place[probe[mated][::-1]] = rank[mated][::-1]
-        return cls(best, place, place > 0, np.bincount(probe, minlength=count))
 
 
 def gamma(hit: float, penetration: float) -> float:
@@ -51,8 +26,8 @@ def tau(hit: float, penetration: float) -> float:
 def rates(answers: Answers, genuine: int, enrolled: int) -> dict[str, Any]:
     """A probe is identified when its mate ranks first, with a better score than all but the
     allowed share of impostors' best."""
-    impostors, rank = np.sort(answers.score[genuine:]), answers.rank[:genuine]
-    right = np.sort(answers.score[:genuine][rank == 1])
+    impostors, rank = np.sort(answers.best_score[genuine:]), answers.mate_rank[:genuine]
+    right = np.sort(answers.best_score[:genuine][rank == 1])
 
     def identified(allowed: int) -> int:
         return int(np.searchsorted(right, impostors[allowed]))
@@ -62,7 +37,7 @@ def rates(answers: Answers, genuine: int, enrolled: int) -> dict[str, Any]:
     hits = int(answers.hit[:genuine].sum())
     penetration = float(answers.candidates.mean() / enrolled)
     hit, hit_interval = hits / genuine, wilson_interval(hits, genuine)
-    error = 1.96 * float(answers.candidates.std()) / enrolled / math.sqrt(len(answers.score))
+    error = 1.96 * float(answers.candidates.std()) / enrolled / math.sqrt(len(answers.best_score))
     passed = [max(0.0, penetration - error), min(1.0, penetration + error)]
     corners = list(zip(hit_interval, passed[::-1], strict=True))
     ranked = [int(((rank > 0) & (rank <= k)).sum()) for k in range(1, min(RANKS, enrolled) + 1)]
@@ -87,11 +62,10 @@ def rates(answers: Answers, genuine: int, enrolled: int) -> dict[str, Any]:
     }
 
 
-def operating_point(
-    threshold: float, accepted: Array, answers: Answers, genuine: int
-) -> dict[str, Any]:
+def operating_point(threshold: float, answers: Answers, genuine: int) -> dict[str, Any]:
     """The rates at a threshold that was fixed without these probes."""
-    right = int((accepted & (answers.rank == 1))[:genuine].sum())
+    accepted = answers.accepted
+    right = int((accepted & (answers.mate_rank == 1))[:genuine].sum())
     wrong = int(accepted[genuine:].sum())
     return {
         "threshold": threshold,

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.backends.protocol import SIMILARITY_SCALE, Backend
+from gpuiris.backends.protocol import Backend
 from gpuiris.core.scores import NO_MIN_KEY, Scoring
 from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.evaluation.dataset import Dataset
+from gpuiris.evaluation.forest import full_similarity
 from gpuiris.methods.bloom import Bloom
 from gpuiris.methods.bloom.filters import similarities
 from gpuiris.search.recall import wilson_interval
 
+UNRELATED_SCORE = 0.5  # stands in for a pair whose masks do not overlap
 BINS, SHOWN_BINS = 4000, 200
 CODE_BLOCK, BLOOM_BLOCK = 4096, 256  # templates that are all compared with each other
 HEIGHTS, WIDTHS = (5, 8, 10, 12), (16, 32, 64)
@@ -65,11 +67,11 @@ def _histograms(
 
 
 def all_scores(backend: Backend, probes: Templates, gallery: Templates, scoring: Scoring) -> Array:
-    """(probes, gallery), with 0.5 for a pair that does not overlap."""
+    """The exact scores, as a (probes, gallery) matrix."""
     hits = backend.scan(
         probes, gallery, slice(0, len(gallery)), scoring, np.full(len(probes), NO_MIN_KEY)
     )
-    scores = np.full((len(probes), len(gallery)), 0.5)
+    scores = np.full((len(probes), len(gallery)), UNRELATED_SCORE)
     scores[hits.probe, hits.gallery] = scoring.score(hits.differing, hits.valid)
     return scores
 
@@ -87,11 +89,23 @@ def of_filters(dataset: Dataset, backend: Backend, height: int, width: int) -> d
     method = Bloom.configure(
         templates[:0], 1, backend, {"height": height, "width": width, "leaves": 2}
     )
-    whole = SIMILARITY_SCALE // 2 * method.shape(templates.geometry).filters
+    full = full_similarity(method.shape(templates.geometry))
 
     def score(probes: Templates, others: Templates) -> Array:
-        own, theirs = method.filters(probes, backend), method.filters(others, backend)[:, 0]
-        scores: Array = 1 - similarities(backend, own, theirs) / whole
+        nodes = method.filters(others, backend)[:, 0]
+        scores: Array = 1 - similarities(backend, method.filters(probes, backend), nodes) / full
         return scores
 
     return {"height": height, "width": width, **summarise(_histograms(dataset, BLOOM_BLOCK, score))}
+
+
+def measure(
+    dataset: Dataset, backend: Backend, scoring: Scoring, with_bloom: bool
+) -> dict[str, Any]:
+    heights = [height for height in HEIGHTS if with_bloom and height <= scoring.geometry.rows]
+    return {
+        "codes": of_codes(dataset, backend, scoring),
+        "bloom": [
+            of_filters(dataset, backend, height, width) for height in heights for width in WIDTHS
+        ],
+    }

@@ -21,18 +21,23 @@ Options: TypeAlias = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Goal:
-    """Every match at `threshold`; or, with `top`, each probe's best, matching or not."""
+    """Every match at `threshold`; or, with `top`, each probe's best, matching or not.
+
+    With `keep_all_scored`, a method picks its candidates as it would for `threshold`, and returns
+    them all, matching or not. An evaluation takes hit and penetration rates from those.
+    """
 
     scoring: Scoring
     threshold: float
     top: int | None = None
+    keep_all_scored: bool = False
 
     @cached_property
     def min_key(self) -> int:
         return self.scoring.min_key(self.threshold)
 
     def min_keys(self, probes: int) -> Array:
-        return np.full(probes, NO_MIN_KEY if self.top else self.min_key)
+        return np.full(probes, NO_MIN_KEY if self.top or self.keep_all_scored else self.min_key)
 
     def matches(self, hits: Hits) -> Array:
         passed: Array = hits.rank_key(self.scoring) >= self.min_key

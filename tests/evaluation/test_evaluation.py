@@ -10,7 +10,9 @@ from helpers import cli, contents, part, people
 import gpuiris
 from gpuiris.core.errors import InputError, OutputError
 from gpuiris.evaluation import identification, verification, workload
-from gpuiris.evaluation.dataset import Dataset, split
+from gpuiris.evaluation.answers import Answers
+from gpuiris.evaluation.dataset import Dataset
+from gpuiris.evaluation.splits import make_split
 from gpuiris.formats.intake import read_records
 
 LABELLED = people(720, captures=3, duplicates=0, rows=20, columns=256)
@@ -19,7 +21,7 @@ LABELLED = people(720, captures=3, duplicates=0, rows=20, columns=256)
 def test_rates_by_hand():
     genuine = [(0.1, 1), (0.3, 1), (0.41, 1), (0.2, 2), (np.inf, 0)]
     score, rank = np.array(genuine + [(0.3, 0), (0.4, 0)] + [(0.45, 0)] * 298).T
-    answers = identification.Answers(score, rank, rank > 0, np.full(305, 10))
+    answers = Answers(score, score < 0.3, np.full(305, 10), rank > 0, rank, score, score < 0.3)
     rates = identification.rates(answers, 5, 50)
     assert rates["tpir"] == {"0": 0.2, "0.001": 0.2, "0.01": 0.6}
     assert rates["fpir_supported"] == {"0": False, "0.001": False, "0.01": True}
@@ -50,11 +52,11 @@ def test_where_an_index_starts_to_pay():
 @pytest.mark.parametrize("both_eyes", [False, True])
 def test_the_split_is_open_set_and_seeded(both_eyes):
     dataset, extra = (
-        Dataset.of(read_records([LABELLED])),
+        Dataset.from_labels(read_records([LABELLED])),
         read_records([people(400, rows=20, columns=256, seed=9)]),
     )
     sets, again, other = (
-        split(dataset, extra.templates, 150, seed, both_eyes) for seed in (1, 1, 2)
+        make_split(dataset, extra.templates, 150, seed, both_eyes) for seed in (1, 1, 2)
     )
     row_of = {code.tobytes(): row for row, code in enumerate(dataset.records.templates.codes)}
 
@@ -72,8 +74,8 @@ def test_the_split_is_open_set_and_seeded(both_eyes):
     for enrolled, probes, training in zip(
         *(map(rows, own) for own in (sets.enrolled, sets.probes, sets.training)), strict=True
     ):
-        genuine, impostors = np.split(probes, [len(sets.mates)])
-        assert (dataset.eye[genuine] == dataset.eye[enrolled[sets.mates]]).all()
+        genuine, impostors = np.split(probes, [counts["genuine"]])
+        assert (dataset.eye[genuine] == dataset.eye[enrolled[sets.mates[: len(genuine)]]]).all()
         enrolled = enrolled[enrolled >= 0]
         assert len(set(dataset.eye[enrolled])) == len(enrolled) and not set(enrolled) & set(probes)
         subjects = [set(dataset.person[own]) for own in (enrolled, impostors, training)]

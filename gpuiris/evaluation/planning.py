@@ -1,0 +1,199 @@
+"""Predicts each method's memory and time on a large gallery from a small one."""
+
+import math
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpuiris.backends.protocol import Backend
+from gpuiris.core.errors import InputError
+from gpuiris.core.progress import track
+from gpuiris.core.templates import Templates
+from gpuiris.evaluation.dataset import scratch_gallery
+from gpuiris.formats.inputs import Input
+from gpuiris.formats.intake import Intake
+from gpuiris.gallery import Gallery
+from gpuiris.gallery.manifest import MANIFEST
+from gpuiris.methods.base import Options
+from gpuiris.methods.bloom import SAMPLE, Bloom, model
+from gpuiris.search.calibration import calibrate
+from gpuiris.search.indexing import build_indexes, index_paths
+from gpuiris.search.runners import find_hits
+from gpuiris.search.settings import Settings
+from gpuiris.search.setup import Setup, Threshold, local_backend
+
+SAMPLE_TEMPLATES = 4096
+# The gallery that is timed, and its probes. The reference backend gets a smaller gallery.
+TRIAL_BITS, MAX_TRIAL_TEMPLATES, NUMPY_SLOWDOWN = 1 << 28, 1 << 16, 64
+TRIAL_PROBES, TRIAL_SECONDS = 2048, 0.5
+PATIENCE_SECONDS = 600  # an exact answer is worth waiting this long for
+HEIGHTS, WIDTHS = (8, 10, 12), (16, 32)
+MEASURED_TREES = 8
+
+
+def read_sample(source: Input) -> Templates:
+    """Templates in random order: drawn from a gallery, or the first ones of an input."""
+    if isinstance(source, str | Path) and Path(source, MANIFEST).exists():
+        return Gallery(source).sample(SAMPLE_TEMPLATES)
+    parts: list[Templates] = []
+    for _, records in Intake([source], None, None, skip_bad=True, allow_mismatch=True).read(0):
+        parts.append(records.templates[records.templates.valid_bits > 0])
+        if sum(map(len, parts)) >= SAMPLE_TEMPLATES:
+            break
+    if not sum(map(len, parts)):
+        raise InputError("The sample holds no usable template.")
+    joined = Templates.join(parts)
+    return joined[np.random.default_rng(0).permutation(len(joined))[:SAMPLE_TEMPLATES]]
+
+
+def _impostors(sample: Templates, count: int, seed: int) -> Templates:
+    """Any number of unrelated templates with the sample's masks and texture along the rows."""
+    random, geometry = np.random.default_rng(seed), sample.geometry
+    shifts = random.integers(geometry.columns, size=16)
+    pool = Templates.join([sample[:512].rotated(shift) for shift in shifts])
+    # Runs of four rows stay together, which keeps most of the correlation across rows.
+    donors = random.integers(len(pool), size=(count, -(-geometry.rows // 4))).repeat(4, axis=1)
+    codes = pool.codes[donors[:, : geometry.rows], np.arange(geometry.rows)]
+    masks = sample.masks[random.integers(len(sample), size=count)]
+    return Templates(codes, masks, geometry.columns)
+
+
+def _measured_overlap(
+    bloom: Bloom, sample: Templates, backend: Backend, filter_size: float
+) -> dict[str, float | None]:
+    """Theta as measured, and how far the measured overlaps lie from the model's.
+
+    The first templates of the sample fill some trees, and the last ones are the impostors.
+    """
+    trees = min(MEASURED_TREES, (len(sample) - SAMPLE) // bloom.leaves)
+    if trees < 1:
+        return {"measured_theta": None, "hellinger": None}
+    filters = bloom.shape(sample.geometry).filters
+    # A node's last row holds its filters' sizes, and its columns past `filters` are padding.
+    impostors = bloom.filters(sample[-SAMPLE:], backend)[:, 0, :-1, :filters]
+    roots = bloom.build(sample[: trees * bloom.leaves], backend)["roots"][:, None, :-1, :filters]
+    overlaps = np.bitwise_count(roots & impostors).sum(axis=-2, dtype=np.int64).ravel()
+    impostor_size = np.bitwise_count(impostors).sum(axis=-2).mean()
+    measured = np.bincount(overlaps, minlength=bloom.width + 1) / len(overlaps)
+    modelled = model.overlap_distribution(bloom.height, bloom.width, filter_size, bloom.leaves)
+    return {
+        "measured_theta": float(overlaps.mean() / max(impostor_size, 1e-9)),
+        "hellinger": model.hellinger(modelled, measured),
+    }
+
+
+def _model_forest(
+    sample: Templates, backend: Backend, templates: int, options: Options
+) -> dict[str, Any]:
+    """The thesis's model of one forest, beside the overlap measured on the sample."""
+    bloom = Bloom.configure(sample[: 4 * SAMPLE], 1, backend, options)
+    shape, trees = bloom.shape(sample.geometry), -(-templates // bloom.leaves)
+    filter_size = bloom.mean_size(sample[: 4 * SAMPLE], backend)
+    selective = model.comparisons(templates, trees, bloom.descended(trees))
+    return {
+        "height": bloom.height,
+        "width": bloom.width,
+        "leaves": bloom.leaves,
+        "epsilon": model.filter_size(bloom.height, bloom.width) - filter_size,
+        "filter_size": filter_size,
+        "root_size": model.root_size(bloom.height, filter_size, bloom.leaves),
+        "theta": model.theta(bloom.height, filter_size, bloom.leaves),
+        **_measured_overlap(bloom, sample, backend, filter_size),
+        "comparisons": {
+            "all_trees": model.comparisons(templates, trees),
+            "first_plausible": model.comparisons(templates, trees, first=True),
+            "selected": selective,
+        },
+        "fraction": model.workload_fraction(selective, shape.bits, templates, sample.geometry.bits),
+        "bytes_per_template": 8 * math.prod(shape.node_shape),  # two nodes of 4-byte words
+    }
+
+
+def _model_forests(
+    sample: Templates, backend: Backend, templates: int, options: Options
+) -> list[dict[str, Any]]:
+    """The forest that `index` would build, and then others to compare it with."""
+    chosen = _model_forest(sample, backend, templates, options)
+    others = [
+        _model_forest(sample, backend, templates, {"height": height, "width": width})
+        for height, width in product(HEIGHTS, WIDTHS)
+        if height <= sample.geometry.rows
+    ]
+    return [chosen, *(forest for forest in others if forest != chosen)]
+
+
+def _pairs_per_second(setup: Setup, probes: Templates) -> float:
+    """From batches that grow until one takes long enough to time."""
+    count = min(8, len(probes))
+    find_hits(setup, probes[:count])  # compiles and loads
+    while True:
+        started = time.perf_counter()
+        find_hits(setup, probes[:count])
+        seconds = time.perf_counter() - started
+        if seconds > TRIAL_SECONDS or count == len(probes):
+            return count * len(setup.gallery) / seconds
+        count = min(len(probes), 4 * count)
+
+
+def _predict(setup: Setup, probes: Templates, templates: int) -> dict[str, Any]:
+    """Scale the trial's index size and rate to a gallery of `templates`."""
+    gallery = setup.gallery
+    build_indexes(gallery, setup.method, setup.backend)
+    trial_bytes = sum(path.stat().st_size for path in index_paths(gallery, setup.method))
+    index_bytes = round(trial_bytes * templates / len(gallery))
+    template_bytes = templates * 2 * gallery.geometry.code_bytes
+    rate = _pairs_per_second(setup, probes)
+    return {
+        "method": setup.method.name,
+        "settings": asdict(setup.method),
+        "disk_bytes": template_bytes + index_bytes,
+        "memory_bytes": index_bytes or template_bytes,
+        "pairs_per_second": rate,
+        "seconds_per_probe": templates / rate,
+        "dedup_seconds": templates * (templates - 1) / 2 / rate,
+    }
+
+
+def make_plan(
+    templates: int, sample: Templates, methods: Sequence[str], settings: Settings
+) -> dict[str, Any]:
+    """`settings.options` are those of `bloom`. Exhaustive search is always the first method."""
+    (backend, backend_note), geometry = local_backend(settings), sample.geometry
+    trials = [
+        replace(settings, method=name, options=settings.options if name == "bloom" else {})
+        for name in dict.fromkeys(["exhaustive", *methods])
+    ]
+    forests = _model_forests(sample, backend, templates, settings.options)
+    trial_bits = TRIAL_BITS // (NUMPY_SLOWDOWN if backend.name == "numpy" else 1)
+    size = min(templates, MAX_TRIAL_TEMPLATES, trial_bits // geometry.bits + 256)
+    predictions = []
+    with (
+        tempfile.TemporaryDirectory(prefix="gpuiris-") as scratch,
+        track("Timing", len(trials), "methods") as advance,
+    ):
+        stored_sample = scratch_gallery(Path(scratch, "sample"), sample)
+        calibration = calibrate(stored_sample, backend, settings.scoring(geometry))
+        threshold = Threshold.derive(calibration, templates, settings, "the sample")
+        gallery = scratch_gallery(Path(scratch, "trial"), _impostors(sample, size, 0))
+        probes = _impostors(sample, min(TRIAL_PROBES, size), 1)
+        for trial in trials:
+            setup = Setup.make(gallery, trial, threshold=threshold)
+            predictions.append(_predict(setup, probes, templates))
+            advance(1)
+    exact_is_quick = predictions[0]["dedup_seconds"] < PATIENCE_SECONDS
+    return {
+        "templates": templates,
+        "geometry": str(geometry),
+        "sample": len(sample),
+        "backend": backend_note,
+        "threshold": threshold.value,
+        "recommended": "exhaustive" if exact_is_quick else "cascade",
+        "methods": predictions,
+        "forests": forests,
+    }
