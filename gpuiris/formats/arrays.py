@@ -107,7 +107,7 @@ class ArraySource:
                 for name, array in self._arrays.items()
             }
             bits = {
-                name: read(chunk[name].reshape(count, *codes.shape[-2:]), rows.start)
+                name: read.packed(chunk[name].reshape(count, *codes.shape[-2:]), rows.start)
                 for name, read in readers.items()
                 if name in chunk
             }

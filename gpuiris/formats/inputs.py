@@ -1,12 +1,8 @@
 """Reads the inputs that a user names as chunks of records."""
 
 import os
-import struct
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -22,6 +18,7 @@ from gpuiris.core.progress import log
 from gpuiris.core.records import Labels, Records
 from gpuiris.core.templates import Geometry, Templates
 from gpuiris.formats.arrays import ArraySource
+from gpuiris.formats.blame import blamed
 from gpuiris.formats.containers import open_h5, open_npz
 from gpuiris.formats.finding import ID_SOURCES, Found, files_in, with_masks
 from gpuiris.formats.tools import FORMATS, open_iris
@@ -33,26 +30,6 @@ Input: TypeAlias = PathLike | Any
 
 OPENERS = {".npz": open_npz, ".h5": open_h5, ".hdf5": open_h5}
 NATIVE = "gpuiris"
-_UNREADABLE = (
-    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, struct.error, SyntaxError, EOFError),
-    *(OSError, ValueError, TypeError, KeyError, RuntimeError, OverflowError),
-)
-
-
-@contextmanager
-def blamed(name: object) -> Iterator[None]:
-    """Put the file's name on whatever goes wrong in reading it."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
-    except _UNREADABLE as error:
-        raise InputError(
-            f"{name} cannot be read ({error}). It may be truncated or of another format; save or "
-            "copy it again, or pass --format."
-        ) from error
 
 
 class Source(Protocol):

@@ -10,118 +10,135 @@ from pathlib import Path
 import numpy as np
 
 from gpuiris.core.errors import InputError
-from gpuiris.core.records import Labels, quoted
-from gpuiris.formats.inputs import blamed
-from gpuiris.formats.tables import FORMULA_STARTS
-from gpuiris.formats.values import eye_number, read_labels
+from gpuiris.core.records import UNKNOWN_EYE, Labels, quoted
+from gpuiris.core.templates import Array
+from gpuiris.formats.blame import blamed
+from gpuiris.formats.tables import unescaped
+from gpuiris.formats.values import eye_number, is_missing, read_labels
 
 MAX_BYTES = 1 << 31
-HEADER_LINES = 30  # among which the header is sought, below any title
+HEADER_LINES = 30  # the header is sought among these, below any title
 DELIMITERS = ",;\t|"
+SUBJECT_COLUMNS = ("subject", "subject_id")
+EYE_COLUMNS = ("eye", "eye_side")
 # What a spreadsheet makes of a long number, after which different ones look alike.
-_ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")
+_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d\d")
 
 
-def _name(cell: str) -> str:
+def _column_name(cell: str) -> str:
     name = re.sub(r"[\s-]+", "_", cell.strip().lower())
     return {"ids": "id", "subjects": "subject", "eyes": "eye"}.get(name, name)
 
 
-def _text(cell: str) -> str:
-    """Less the apostrophe that keeps a spreadsheet from running it as a formula."""
-    cell = cell.strip()
-    return cell[1:] if cell[:1] == "'" and cell[1:2] in FORMULA_STARTS else cell
+def _find_header(stream: Iterator[str], needed: Sequence[str]) -> tuple[int, str, list[str]]:
+    """Reads up to the header, and returns its line number, its delimiter and its column names."""
+    for line_number, line in enumerate(islice(stream, HEADER_LINES), 1):
+        for delimiter in DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            header = [_column_name(cell) for cell in cells]
+            if set(needed) <= set(header):
+                return line_number, delimiter, header
+    raise InputError(f"no line names the columns {', '.join(needed)}. Add that header.")
 
 
-def read_sheet(path: Path, needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row that is not empty, with its line number. It may hold more than the `needed`."""
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Split it.")
-    with blamed(path), path.open(encoding="utf-8-sig", newline="") as stream:
-        try:
-            for skipped, line in enumerate(islice(stream, HEADER_LINES), 1):
-                splits = {
-                    candidate: next(
-                        csv.reader([line], delimiter=candidate, skipinitialspace=True), []
-                    )
-                    for candidate in DELIMITERS
-                }
-                headers = {
-                    candidate: list(map(_name, cells)) for candidate, cells in splits.items()
-                }
-                if delimiter := next(
-                    (
-                        candidate
-                        for candidate in DELIMITERS
-                        if set(needed) <= set(headers[candidate])
-                    ),
-                    None,
-                ):
-                    yield from _rows(stream, delimiter, headers[delimiter], skipped)
-                    return
-        except csv.Error as error:
-            raise InputError(f"it is not CSV ({error}).") from None
-        raise InputError(f"no line names the columns {', '.join(needed)}. Add that header.")
-
-
-def _rows(
-    stream: Iterator[str], delimiter: str, header: list[str], skipped: int
-) -> Iterator[tuple[int, dict[str, str]]]:
+def _rows(stream: Iterator[str], needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    header_line, delimiter, header = _find_header(stream, needed)
     for name, count in Counter(filter(None, header)).items():
         if count > 1:
             raise InputError(f"the column {name!r} stands twice. Delete one.")
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
     for cells in reader:
-        line, texts = skipped + reader.line_num, list(map(_text, cells))
+        line = header_line + reader.line_num
+        texts = [unescaped(cell.strip()) for cell in cells]
+        if not any(texts):
+            continue
         if any(texts[len(header) :]):
             raise InputError(
                 f"line {line} has more cells than the header. Quote any {delimiter!r} in a cell."
             )
-        if any(texts) and (_name(texts[0]) != header[0] or list(map(_name, texts)) != header):
+        # Tables that were joined end to end repeat the header.
+        if _column_name(texts[0]) != header[0] or list(map(_column_name, texts)) != header:
             yield line, dict(zip_longest(header, texts[: len(header)], fillvalue=""))
 
 
+def read_sheet(path: Path, needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row that is not empty, with its line number. It may have more columns than `needed`."""
+    with blamed(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"it is over the limit of {MAX_BYTES:,} bytes. Split it.")
+        if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+            raise InputError("it is a workbook. Save its sheet as CSV in UTF-8.")
+        with path.open(encoding="utf-8-sig", newline="") as stream:
+            try:
+                yield from _rows(stream, needed)
+            except csv.Error as error:
+                raise InputError(f"it is not CSV ({error}). Check its quotes.") from None
+
+
+def _subject_and_eye(row: dict[str, str]) -> tuple[str, int]:
+    subject = next((row[name] for name in SUBJECT_COLUMNS if name in row), None)
+    eye = next((row[name] for name in EYE_COLUMNS if name in row), None)
+    if subject is None and (eye is None or len(row.keys() - {""}) > 2):
+        # Among other columns, the subject may stand under a name that is not known here.
+        raise InputError(
+            "no column is named 'subject'. Name one so, or give only the columns id and eye."
+        )
+    if subject is None or is_missing(subject):
+        subject = ""
+    if _ROUNDED_NUMBER.fullmatch(subject):
+        raise InputError(f"a spreadsheet rounded the subject to {subject}. Keep it as text.")
+    # A no-break space looks like any other, and would make two people of one.
+    return subject.replace("\N{NO-BREAK SPACE}", " "), eye_number(eye or "")
+
+
 class LabelTable:
-    """Subjects and eyes by id. It must list every record, and may list others."""
+    """A table of `id` with `subject`, `eye` or both. An empty cell changes nothing."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._rows: dict[bytes, tuple[str, int]] = {}
-        for line, row in read_sheet(path, ("id", "subject")):
+        for line, row in read_sheet(path, ("id",)):
             with blamed(f"{path}, line {line}"):
                 if not row["id"]:
-                    raise InputError("the id is empty.")
-                if _ROUNDED.fullmatch(row["subject"]):
+                    raise InputError("the id is empty. Fill it in, or delete the row.")
+                labels = _subject_and_eye(row)
+                if self._rows.setdefault(row["id"].encode(), labels) != labels:
                     raise InputError(
-                        f"a spreadsheet rounded the subject to {row['subject']}. Keep it as text."
+                        f"the id {row['id']!r} stands earlier with other labels. Delete one row."
                     )
-                # A no-break space looks like any other, and would make two people of one.
-                subject = row["subject"].replace("\N{NO-BREAK SPACE}", " ")
-                given = subject, eye_number(row.get("eye", ""))
-                if self._rows.setdefault(row["id"].encode(), given) != given:
-                    raise InputError(f"the id {row['id']!r} stands earlier with other labels.")
 
-    def _missing(self, name: bytes) -> InputError:
-        near = next((key for key in self._rows if key.lstrip(b"0") == name.lstrip(b"0")), None)
-        advice = (
-            f"It has {quoted(near)}: keep the ids as text, with their zeros."
-            if near
-            else "Add one."
-        )
-        return InputError(f"{self._path} has no row for the id {quoted(name)}. {advice}")
+    @property
+    def ids(self) -> Array:
+        """The ids that the table lists, sorted."""
+        return np.array(sorted(self._rows), "S")
+
+    def _no_row(self, record_id: bytes) -> InputError:
+        advice = "Add one."
+        for listed in self._rows:
+            if listed.lstrip(b"0") == record_id.lstrip(b"0"):
+                advice = f"It has {quoted(listed)}: keep the ids as text, with their zeros."
+            elif listed.startswith(
+                (record_id + b".", record_id + b"_code.", record_id + b"_tmpl.")
+            ):
+                advice = f"It has {quoted(listed)}: an id leaves out the file's ending."
+        return InputError(f"{self._path} has no row for the id {quoted(record_id)}. {advice}")
 
     def apply(self, labels: Labels) -> Labels:
-        """An empty cell leaves what the input itself says."""
-        try:
-            subjects, eyes = zip(
-                *(self._rows[name.strip()] for name in labels.ids.tolist()), strict=True
-            )
-        except KeyError as error:
-            raise self._missing(error.args[0]) from None
+        """As `relabelled`, but every record must have a row."""
+        for record_id in labels.ids.tolist():
+            if record_id.strip() not in self._rows:
+                raise self._no_row(record_id)
+        return self.relabelled(labels)
+
+    def relabelled(self, labels: Labels) -> Labels:
+        """`labels` with the table's subjects and eyes. Unlisted records stay as they are."""
+        unlisted = ("", UNKNOWN_EYE)
+        rows = [self._rows.get(record_id.strip(), unlisted) for record_id in labels.ids.tolist()]
         with blamed(self._path):
-            named, sides = read_labels("subject", subjects), np.array(eyes, np.uint8)
+            subjects = read_labels("subject", [subject for subject, _ in rows])
+        eyes = np.array([eye for _, eye in rows], np.uint8)
         return Labels(
             labels.ids,
-            np.where(named != b"", named, labels.subjects),
-            np.where(sides, sides, labels.eyes),
+            np.where(subjects != b"", subjects, labels.subjects),
+            np.where(eyes != UNKNOWN_EYE, eyes, labels.eyes),
         )

@@ -8,8 +8,8 @@ import numpy as np
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
 from gpuiris.core.templates import Array
+from gpuiris.formats.blame import blamed
 from gpuiris.formats.finding import Found, files_in, with_masks
-from gpuiris.formats.inputs import blamed
 from gpuiris.formats.tools.base import grey_image, white_pixels
 
 MIN_ASPECT = 3  # width over height; a photograph of an eye is far squarer

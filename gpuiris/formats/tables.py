@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -17,7 +18,9 @@ from gpuiris.core.records import as_text
 from gpuiris.core.templates import Array, chunks
 
 DECIMALS = 9
-FORMULA_STARTS = ["=", "+", "-", "@", "\t", "\r", "\n"]
+# A spreadsheet runs text that starts with one of the first seven as a formula, and may drop a
+# leading apostrophe. So CSV gives such text an apostrophe in front, and reading takes it off.
+ESCAPED_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
 class Table:
@@ -70,18 +73,22 @@ class Table:
         return f"Table({len(self)} rows: {', '.join(self.columns)})"
 
 
+def unescaped(cell: str) -> str:
+    """The text that `write_csv` wrote as `cell`, whether or not a spreadsheet kept the escape."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(ESCAPED_STARTS) else cell
+
+
 def _cells(column: Array) -> Any:
     if column.dtype == bool:
         return np.array(["false", "true"], object)[column.view(np.uint8)].tolist()
     if column.dtype.kind == "f":
         # Scores repeat, and formatting one costs far more than looking it up.
         values, indexes = np.unique(column, return_inverse=True)
-        texts = ["" if x != x else repr(x) for x in np.round(values, DECIMALS).tolist()]
+        texts = ["" if math.isnan(x) else repr(x) for x in np.round(values, DECIMALS).tolist()]
         return np.array(texts, object)[indexes].tolist()
     cells = column.tolist()
     if column.dtype.kind in "TU":
-        # A leading apostrophe keeps a spreadsheet from running the text as a formula.
-        for row in np.flatnonzero(np.isin(column.astype("U1"), FORMULA_STARTS)):
+        for row in np.flatnonzero(np.isin(column.astype("U1"), ESCAPED_STARTS)):
             cells[row] = "'" + cells[row]
     return cells
 
@@ -89,7 +96,8 @@ def _cells(column: Array) -> Any:
 def write_csv(path: Path, parts: Iterable[Table]) -> None:
     """Write the header of the first part and the rows of all."""
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as stream:
-        # With "\r\n" as its line ending, the csv module quotes both characters inside a cell.
+        # The csv module quotes a cell that holds a character of its line ending. So it is left
+        # with "\r\n", which covers both, and each line's ending is changed to "\n" here.
         writer = csv.writer(SimpleNamespace(write=lambda line: stream.write(line[:-2] + "\n")))
         for index, table in enumerate(parts):
             if index == 0:

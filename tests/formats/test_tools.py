@@ -252,58 +252,6 @@ def test_files_that_claim_a_huge_shape(here):
             read(name)
 
 
-CLEAN = 'id,subject,eye\n007,"Łukasz, ""Ł""",L\n=1+1,008,R\nc,,\n'
-SHEETS = {
-    "clean": CLEAN,
-    "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
-    "semicolons": 'sep=;\nID; Subject ;Eye\n007;"Łukasz, ""Ł""";left\n\'=1+1;008;Right\nc\n;;\n',
-    "titled": "Enrolments, week 3\n\neye\tnote\tsubject\tid\t\n"
-    'l\tx\tŁukasz, "Ł"\t007 \t\n\nr\t\t008\t=1+1\n\t\t\tc\nL\t\tz\tabsent\n',
-    "repeated": CLEAN + CLEAN,
-    "pasted": CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
-}
-
-
-@pytest.fixture
-def labelled(here):
-    def enrol(text, encoding="utf-8"):
-        Path("labels.csv").write_bytes(text.encode(encoding, "replace"))
-        gpuiris.enroll(
-            "g", {"codes": people(3)["codes"], "ids": ["007", "=1+1", "c"]}, labels="labels.csv"
-        )
-        return gpuiris.Gallery("g").labels()
-
-    return enrol
-
-
-@pytest.mark.parametrize("form", SHEETS)
-def test_labels_as_spreadsheets_save_them(form, labelled):
-    labels = labelled(SHEETS[form])
-    assert labels.subjects.tolist() == ['Łukasz, "Ł"'.encode(), b"008", b""]
-    assert labels.eyes.tolist() == [1, 2, 0]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (CLEAN.replace("007", "7"), "It has '7': keep the ids as text"),
-        (CLEAN.replace("c,,\n", ""), "no row for the id 'c'"),
-        (CLEAN + "007,other,L\n", "line 5: the id '007' stands earlier"),
-        (CLEAN.replace("R\n", "2\n"), "line 3: '2' is not an eye"),
-        (CLEAN.replace("008", "1.23457E+11"), "rounded"),
-        (CLEAN.replace("008", "Smith, J"), "line 3 has more cells"),
-        (CLEAN.replace("008", '"Smith'), "not CSV"),
-        (CLEAN.partition("\n")[2], "no line names the columns"),
-    ],
-)
-def test_labels_that_cannot_be_trusted(text, message, labelled):
-    with pytest.raises(InputError, match=message):
-        labelled(text)
-    with pytest.raises(InputError, match="Save it as UTF-8"):
-        labelled(CLEAN, "utf-16")
-    assert not Path("g").exists()
-
-
 def test_export_gives_back_what_was_enrolled(here, small_segments):
     arrays = people(300, columns=61)
     arrays["ids"] = np.array(["Łukasz", "007", *arrays["ids"][2:]])

@@ -82,7 +82,7 @@ function show() {
 }
 
 function save() {
-  const cell = (text) => `"${text.replace(/^(?=[=+\-@\t\r\n])/, "'").replaceAll('"', '""')}"`;
+  const cell = (text) => `"${text.replace(/^(?=[=+\-@\t\r\n'])/, "'").replaceAll('"', '""')}"`;
   const rows = [...marks].map(([key, mark]) => [...JSON.parse(key), mark].map(cell).join(","));
   const table = new Blob(["\ufeffsubject_a,subject_b,id_a,id_b,mark\n", ...rows.map((row) => row + "\n")], { type: "text/csv" });
   Object.assign(document.createElement("a"), { href: URL.createObjectURL(table), download: "marks.csv" }).click();
