@@ -10,7 +10,7 @@ from gpuiris.core.files import PathLike
 from gpuiris.core.scores import NO_MIN_KEY
 from gpuiris.core.templates import Array, Templates
 from gpuiris.formats.inputs import Input
-from gpuiris.formats.intake import read_records
+from gpuiris.formats.intake import InputOptions, read_records
 from gpuiris.gallery import Gallery
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, opened
@@ -45,7 +45,9 @@ def _enrolled(gallery: Gallery, names: list[str]) -> Templates:
 
 
 def _given(probe: Input, other: Input, format: str | None) -> Templates:
-    own, theirs = (read_records([item], most=1, format=format).templates for item in (probe, other))
+    own, theirs = (
+        read_records([item], InputOptions(format), most=1).templates for item in (probe, other)
+    )
     if len(own) + len(theirs) != 2 or own.geometry != theirs.geometry:
         raise InputError("Give two inputs of one template each, and of one geometry.")
     return Templates.join([own, theirs])

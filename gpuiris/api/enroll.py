@@ -10,7 +10,7 @@ from gpuiris.core.checks import require_number
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
 from gpuiris.formats.inputs import Input
-from gpuiris.formats.intake import Intake
+from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.gallery.writer import writing
 
 
@@ -44,7 +44,8 @@ def enroll(
     require_number("min_valid", min_valid, 0, 1)
     with writing(Path(gallery), create=True) as writer:
         before, start = writer.before, writer.end
-        intake = Intake(inputs, before, encoder, skip_bad, allow_mismatch, format, id_from, labels)
+        options = InputOptions(format, id_from, labels, encoder, skip_bad, allow_mismatch)
+        intake = Intake(inputs, before, options)
         for origin, records in intake.read(start):
             shares = records.templates.valid_bits / records.templates.geometry.bits
             usable = shares > min_valid

@@ -13,7 +13,7 @@ from gpuiris.evaluation.dataset import Dataset
 from gpuiris.evaluation.entries import parse_entries
 from gpuiris.evaluation.experiment import Design, run_experiment
 from gpuiris.formats.inputs import Input
-from gpuiris.formats.intake import read_records
+from gpuiris.formats.intake import InputOptions, read_records
 from gpuiris.formats.outputs import claim
 from gpuiris.methods import USUAL_METHODS
 from gpuiris.search.settings import Settings
@@ -64,12 +64,12 @@ def evaluate(
     if output is not None:
         _claim_results(Path(output), overwrite)
     dataset = Dataset.from_labels(
-        read_records(inputs, skip_bad, MAX_LABELLED, format=format, id_from=id_from, labels=labels)
+        read_records(inputs, InputOptions(format, id_from, labels, skip_bad=skip_bad), MAX_LABELLED)
     )
     templates = dataset.records.templates
     filling = templates[:0]
     if distractors is not None:
-        filling = read_records([distractors], skip_bad).templates
+        filling = read_records([distractors], InputOptions(skip_bad=skip_bad)).templates
     if filling.geometry != templates.geometry:
         raise InputError(
             f"The distractors are {filling.geometry}, but the input is {templates.geometry}."

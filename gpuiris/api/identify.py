@@ -18,7 +18,7 @@ from gpuiris.core.records import Labels, first_repeat, quoted
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.formats.inputs import Input
-from gpuiris.formats.intake import Intake
+from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.formats.outputs import claim
 from gpuiris.formats.tables import Table, table_writer
 from gpuiris.gallery import Gallery
@@ -158,7 +158,8 @@ def identify(
         )
         if folder.exists() and not (resume or overwrite):
             raise OutputError(f"{folder} holds an unfinished run. Pass --resume, or --overwrite.")
-    intake = Intake(probes, gallery, encoder, skip_bad, allow_mismatch, format, id_from)
+    reading = InputOptions(format, id_from, None, encoder, skip_bad, allow_mismatch)
+    intake = Intake(probes, gallery, reading)
     templates, ids, digest = _gather(intake)
     if checkpoint:
         if (checkpoint.record["probes"], checkpoint.record["top"]) != (digest, top):

@@ -20,7 +20,7 @@ def synth(
     noise: Annotated[float, Option(help="Multiplies the captures' noise.")] = 1.0,
     rows: int = 20,
     columns: int = 512,
-    rotation: Annotated[int, Option(help="Columns that a capture may turn each way.")] = 8,
+    rotation: Annotated[int, Option(help="Columns that a capture may be rotated each way.")] = 8,
     seed: Annotated[int, Option(help="Another seed gives other people.")] = 0,
     visit: Annotated[int, Option(help="Another visit gives new captures of the same people.")] = 0,
     overwrite: shared.Overwrite = False,

@@ -17,7 +17,7 @@ from gpuiris.core.progress import track
 from gpuiris.core.templates import Templates
 from gpuiris.evaluation.dataset import scratch_gallery
 from gpuiris.formats.inputs import Input
-from gpuiris.formats.intake import Intake
+from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.manifest import MANIFEST
 from gpuiris.methods.base import Options
@@ -42,7 +42,8 @@ def read_sample(source: Input) -> Templates:
     if isinstance(source, str | Path) and Path(source, MANIFEST).exists():
         return Gallery(source).sample(SAMPLE_TEMPLATES)
     parts: list[Templates] = []
-    for _, records in Intake([source], None, None, skip_bad=True, allow_mismatch=True).read(0):
+    options = InputOptions(skip_bad=True, allow_mismatch=True)
+    for _, records in Intake([source], None, options).read(0):
         parts.append(records.templates[records.templates.valid_bits > 0])
         if sum(map(len, parts)) >= SAMPLE_TEMPLATES:
             break

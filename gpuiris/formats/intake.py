@@ -1,9 +1,8 @@
 """Reads inputs for a gallery, refusing those that do not belong with its templates."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -39,20 +38,16 @@ class Intake:
     """
 
     def __init__(
-        self,
-        inputs: Iterable[Input],
-        gallery: Gallery | None,
-        encoder: str | None,
-        skip_bad: bool,
-        allow_mismatch: bool,
-        format: str | None = None,
-        id_from: str = "stem",
-        labels: PathLike | None = None,
+        self, inputs: Iterable[Input], gallery: Gallery | None, options: InputOptions
     ) -> None:
-        self._labels = None if labels is None else LabelTable(Path(labels))
-        self._sources = find_sources(list(inputs), format, id_from)
-        self._gallery, self._skip_bad, self._check_texture = gallery, skip_bad, not allow_mismatch
+        self._labels = None if options.labels is None else LabelTable(Path(options.labels))
+        self._sources = find_sources(list(inputs), options.format, options.id_from)
+        self._gallery, self._skip_bad = gallery, options.skip_bad
+        self._check_texture = not options.allow_mismatch
         self.skipped: list[tuple[str, str]] = []
+        self.misfits: list[tuple[str, str]] = []
+        self.ignored: list[tuple[str, str]] = []
+        self.unmasked = 0
         self.count = 0
         self.geometry = gallery.geometry if gallery is not None else None
         self.encoder = gallery.manifest.encoder if gallery is not None else None
@@ -65,7 +60,7 @@ class Intake:
                     f"{source.name} holds {source.geometry} templates, but {self._owner} holds "
                     f"{self.geometry}. Each geometry needs its own gallery."
                 )
-            name = encoder or source.encoder
+            name = options.encoder or source.encoder
             self.encoder = self.encoder or name
             if name not in (None, self.encoder):
                 raise InputError(
@@ -106,9 +101,9 @@ class Intake:
                         records = Records(records.templates, self._labels.apply(records.labels))
                     if self._check_texture:
                         rows = np.flatnonzero(records.templates.valid_bits)
-                        own = Texture(records.templates[rows[:: len(rows) // SAMPLE + 1]])
-                        usual = usual or (own if len(rows) else None)
-                        if usual and (cause := own.mismatch(usual)):
+                        texture = Texture(records.templates[rows[:: len(rows) // SAMPLE + 1]])
+                        usual = usual or (texture if len(rows) else None)
+                        if usual and (cause := texture.mismatch(usual)):
                             raise InputError(
                                 f"{source.name}, from record {first}, does not fit {self._owner}: "
                                 f"{cause}. If it does belong, pass --allow-mismatch."
@@ -120,10 +115,10 @@ class Intake:
 
 
 def read_records(
-    inputs: Iterable[Input], skip_bad: bool = False, most: int = MAX_IN_MEMORY, **reading: Any
+    inputs: Iterable[Input], options: InputOptions | None = None, most: int = MAX_IN_MEMORY
 ) -> Records:
     """Whole inputs in memory. Skipped records are left out, with a warning."""
-    intake = Intake(inputs, None, None, skip_bad, allow_mismatch=True, **reading)
+    intake = Intake(inputs, None, replace(options or InputOptions(), allow_mismatch=True))
     if not 0 < intake.count <= most:
         raise InputError(f"The input has {intake.count:,} records; give from 1 to {most:,}.")
     records = Records.join([chunk for _, chunk in intake.read(0)])

@@ -18,7 +18,7 @@ from scipy.io import savemat
 
 import gpuiris
 from gpuiris.core.errors import InputError
-from gpuiris.formats.intake import read_records
+from gpuiris.formats.intake import InputOptions, read_records
 
 SAMPLES = Path(os.environ.get("GPUIRIS_SAMPLES", ROOT.parent / "shared" / "samples"))
 
@@ -127,7 +127,7 @@ def written(tool, stems):
 
 
 def read(*inputs, **options):
-    records = read_records(inputs, **options)
+    records = read_records(inputs, InputOptions(**options))
     ids = [name.decode().removesuffix(":1") for name in records.labels.ids]
     return ids, [bits.tolist() for bits in records.templates.unpack()]
 
