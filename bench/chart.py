@@ -38,10 +38,10 @@ def recall_against_speed() -> None:
     figure = Figure((11, 3.6), layout="constrained")
     panels = figure.subplots(1, len(sets), squeeze=False, sharey=True)[0]
     for name, axes in zip(sets, panels, strict=True):
-        peer, *own = (row for row in rows if row["set"] == name)
+        peer, *our_rows = (row for row in rows if row["set"] == name)
         axes.axvline(peer["pairs_per_second"] / 1e6, color="grey", ls="--", label="FAISS, no masks")
         for method, (colour, marker) in STYLES.items():
-            runs = [row for row in own if row["method"] == method]
+            runs = [row for row in our_rows if row["method"] == method]
             points = [
                 (r["api_pairs_per_second"] / 1e6, 100 - 100 * r["kept"] / r["matches"])
                 for r in runs

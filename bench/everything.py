@@ -47,8 +47,8 @@ def _templates(name: str, count: int, **options: Any) -> dict[str, Any]:
     arrays = gpuiris.synth(count=count, seed=SEED, **SETS[name][0], **options)
     if name.startswith("masked"):
         random, size = np.random.default_rng([SEED, count]), arrays["masks"].shape[2]
-        places = (np.arange(size) + random.integers(size, size=(count, 1))) % size
-        hidden = places < random.uniform(0, 0.45 * size, (count, 1))
+        columns = (np.arange(size) + random.integers(size, size=(count, 1))) % size
+        hidden = columns < random.uniform(0, 0.45 * size, (count, 1))
         arrays["masks"] = arrays["masks"] * ~hidden[:, None]
         arrays["masks"][:, 0, 0] |= 0x80
     return arrays

@@ -31,7 +31,7 @@ def _private_bytes(process: Any) -> int:
     import psutil
 
     try:
-        memories = [own.memory_info() for own in (process, *process.children(recursive=True))]
+        memories = [member.memory_info() for member in (process, *process.children(recursive=True))]
     except psutil.NoSuchProcess:
         return 0
     return sum(memory.rss - memory.shared for memory in memories)

@@ -93,11 +93,11 @@ def workers(record: Record) -> None:
 
 
 def _more_people(step: int) -> str:
-    """Another million, made far faster than by `synth`: each row takes a turn of its own."""
+    """Another million, made far faster than by `synth`: each row is rotated by another shift."""
     with np.load("t.npz") as first:
         codes, random = first["codes"], np.random.default_rng(step)
-        for row, turn in enumerate(random.permutation(codes.shape[2])[: codes.shape[1]]):
-            codes[:, row] = np.roll(codes[:, row], turn, axis=-1)
+        for row, shift in enumerate(random.permutation(codes.shape[2])[: codes.shape[1]]):
+            codes[:, row] = np.roll(codes[:, row], shift, axis=-1)
         np.savez(f"t{step}.npz", codes=codes, masks=first["masks"], columns=first["columns"])
     return f"t{step}.npz"
 
@@ -124,8 +124,10 @@ def formats(record: Record) -> None:
     """JSON Lines in, and the review page of a gallery that is all duplicates out."""
     arrays = gpuiris.synth(count=10_000, rows=64, columns=256, seed=SEED)
     templates = Templates(arrays["codes"], arrays["masks"], 256)
-    bits = (own.reshape(-1, 4, 16, 256).transpose(0, 2, 3, 1) for own in templates.unpack())
-    texts = ([base64.b64encode(np.packbits(one).data).decode() for one in own] for own in bits)
+    bits = (planes.reshape(-1, 4, 16, 256).transpose(0, 2, 3, 1) for planes in templates.unpack())
+    texts = (
+        [base64.b64encode(np.packbits(one).data).decode() for one in planes] for planes in bits
+    )
     lines = [
         json.dumps({"iris_codes": code, "mask_codes": mask})
         for code, mask in zip(*texts, strict=True)

@@ -77,11 +77,13 @@ def faiss_rate(gallery: Arrays, probes: Arrays) -> float:
     codes = gallery["codes"].reshape(len(gallery["codes"]), -1)
     index = faiss.IndexBinaryFlat(8 * codes.shape[1])
     index.add(codes)
-    own = Templates(probes["codes"], probes["masks"], int(probes["columns"]))[:FAISS_PROBES]
-    queries = np.concatenate([own.rotated(s).codes.reshape(len(own), -1) for s in range(-16, 17)])
+    timed = Templates(probes["codes"], probes["masks"], int(probes["columns"]))[:FAISS_PROBES]
+    queries = np.concatenate(
+        [timed.rotated(s).codes.reshape(len(timed), -1) for s in range(-16, 17)]
+    )
     started = time.perf_counter()
     index.search(queries, 10)
-    return len(own) * len(codes) / (time.perf_counter() - started)
+    return len(timed) * len(codes) / (time.perf_counter() - started)
 
 
 def _matches(hits: gpuiris.Table) -> set[tuple[Any, ...]]:
@@ -108,7 +110,7 @@ def measure(
     searches: list[tuple[str, dict[str, Any]]],
     seconds: float = COMMAND_SECONDS,
 ) -> None:
-    """With `impostors`, some of `searches` are also timed as a command of about `seconds`."""
+    """With `impostors`, the default searches are also timed as a command of about `seconds`."""
     size, rows = len(gallery["ids"]), []
     peer = [faiss_rate(gallery, probes)]
     with tempfile.TemporaryDirectory() as temporary:

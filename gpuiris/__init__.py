@@ -3,6 +3,7 @@
 from gpuiris.api.compare import compare
 from gpuiris.api.dedup import Deduplication, dedup, recluster
 from gpuiris.api.demo import demo
+from gpuiris.api.doctor import doctor
 from gpuiris.api.encode import encode
 from gpuiris.api.enroll import Enrolment, enroll
 from gpuiris.api.evaluate import evaluate
@@ -14,7 +15,6 @@ from gpuiris.api.jobfile import run
 from gpuiris.api.plan import plan
 from gpuiris.api.remove import remove
 from gpuiris.api.synth import synth
-from gpuiris.backends import doctor
 from gpuiris.core.errors import GpuirisError
 from gpuiris.core.progress import show_progress
 from gpuiris.core.version import VERSION as __version__

@@ -43,22 +43,22 @@ __device__ __forceinline__ void compare(const u32* const (&a)[M], const u32* con
   int sums[M][N] = {};
   for (int filter = lane_number(); filter < filters; filter += 32) {
     int common[M][N] = {};
-    u32 own[M], theirs[N];
+    u32 probe_words[M], node_words[N];
     auto load = [&](int word) {
 #pragma unroll
-      for (int m = 0; m < M; m++) own[m] = a[m][word * filters + filter];
+      for (int m = 0; m < M; m++) probe_words[m] = a[m][word * filters + filter];
 #pragma unroll
-      for (int n = 0; n < N; n++) theirs[n] = b[n][word * filters + filter];
+      for (int n = 0; n < N; n++) node_words[n] = b[n][word * filters + filter];
     };
     for (int word = 0; word < words; word++) {
       load(word);
 #pragma unroll
-      for (int i = 0; i < M * N; i++) common[i / N][i % N] += __popc(own[i / N] & theirs[i % N]);
+      for (int i = 0; i < M * N; i++) common[i / N][i % N] += __popc(probe_words[i / N] & node_words[i % N]);
     }
     load(words);
 #pragma unroll
     for (int i = 0; i < M * N; i++) {
-      const u32 sizes = own[i / N] + theirs[i % N];
+      const u32 sizes = probe_words[i / N] + node_words[i % N];
       sums[i / N][i % N] += (int)__fdiv_rn(common[i / N][i % N] * SIMILARITY_SCALE, sizes ? sizes : 1);
     }
   }
@@ -90,23 +90,23 @@ extern "C" __global__ void score_roots(const u32* probes, int probe_nodes, const
 }
 
 // One warp picks one probe's `count` best trees from scores [probes][shift_count][trees], into
-// chosen, places and similarities [probes][count]. A lane reads back only what it wrote to best
+// chosen, shift_indexes and similarities [probes][count]. A lane reads back only what it wrote to best
 // [probes][trees].
 extern "C" __global__ void select_roots(const int* scores, const int* weights, int probes, int shift_count, int trees,
-                                        int count, int* best, int* chosen, int* places, int* similarities) {
+                                        int count, int* best, int* chosen, int* shift_indexes, int* similarities) {
   const i64 probe = thread_number() / 32;
   if (probe >= probes) return;
   const int lane = lane_number();
   scores += probe * shift_count * trees, best += probe * trees;
-  auto score_at = [&](int place, int tree) { return scores[(i64)place * trees + tree]; };
-  auto best_place = [&](int tree) {
+  auto score_at = [&](int shift_index, int tree) { return scores[(i64)shift_index * trees + tree]; };
+  auto best_shift = [&](int tree) {
     int found = 0;
-    for (int place = 1; place < shift_count; place++)
-      if (score_at(place, tree) > score_at(found, tree)) found = place;
+    for (int shift_index = 1; shift_index < shift_count; shift_index++)
+      if (score_at(shift_index, tree) > score_at(found, tree)) found = shift_index;
     return found;
   };
   for (int tree = lane; tree < trees; tree += 32)
-    best[tree] = (i64)score_at(best_place(tree), tree) * weights[tree] / FULL_WEIGHT;
+    best[tree] = (i64)score_at(best_shift(tree), tree) * weights[tree] / FULL_WEIGHT;
   auto above = [&](int value) {
     int found = 0;
     for (int tree = lane; tree < trees; tree += 32) found += best[tree] > value;
@@ -123,9 +123,9 @@ extern "C" __global__ void select_roots(const int* scores, const int* weights, i
     const bool take = score > last || (score == last && __popc(ties & earlier) < ties_left);
     const u32 taken = __ballot_sync(WHOLE_WARP, take);
     if (take) {
-      const int place = best_place(tree);
+      const int shift_index = best_shift(tree);
       const i64 slot = probe * count + written + __popc(taken & earlier);
-      chosen[slot] = tree, places[slot] = place, similarities[slot] = score_at(place, tree);
+      chosen[slot] = tree, shift_indexes[slot] = shift_index, similarities[slot] = score_at(shift_index, tree);
     }
     ties_left -= __popc(ties), written += __popc(taken);
   }
@@ -139,23 +139,23 @@ extern "C" __global__ void descend(const u32* probes, int shift_count, const u32
                                    int ordered, int enough, int leap, int* ends) {
   const i64 descent = thread_number() / 32, size = (words + 1) * filters, plane = descents;
   if (descent >= descents) return;
-  const u32* const own[1] = {probes + (descent / count * shift_count + selected[plane + descent]) * size};
+  const u32* const probe_words[1] = {probes + (descent / count * shift_count + selected[plane + descent]) * size};
   nodes += (i64)selected[descent] * (2 * leaves - 2) * size;
   int node = 1, similarity = selected[2 * plane + descent], compared = 0, gain = 0;
   auto similarity_of = [&](int child) {
-    const u32* const theirs[1] = {nodes + (child - 2) * size};
+    const u32* const node_words[1] = {nodes + (child - 2) * size};
     int result[1][1];
-    compare(own, theirs, words, filters, result);
+    compare(probe_words, node_words, words, filters, result);
     compared++;
     return result[0][0];
   };
   while (0 < node && node < leaves && similarity < enough && gain < leap) {
     const int before = similarity;
-    const bool hasty = quick && before >= 0;
+    const bool quick_step = quick && before >= 0;
     similarity = similarity_of(node *= 2);
-    if (!hasty || similarity < before) {
+    if (!quick_step || similarity < before) {
       const int right = similarity_of(node + 1);
-      if (hasty || right > similarity) node++, similarity = right;
+      if (quick_step || right > similarity) node++, similarity = right;
     }
     if (before >= 0 && similarity - before > gain) gain = similarity - before;
     if (ordered && similarity < before) node = 0;

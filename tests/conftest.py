@@ -1,7 +1,5 @@
 import os
 import shutil
-import tempfile
-import zlib
 from pathlib import Path
 
 import pytest
@@ -9,10 +7,6 @@ from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).parents[1]
 
-# Numba's cache notices a change to a kernel's own file, but not to the files that it calls into.
-_kernels = b"".join(map(Path.read_bytes, sorted(ROOT.glob("gpuiris/backends/**/*.py"))))
-_cache = Path(tempfile.gettempdir(), f"gpuiris-numba-{os.getuid()}-{zlib.crc32(_kernels):x}")
-os.environ["NUMBA_CACHE_DIR"] = str(_cache)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 # Idle threads that spin would take the cores from the tests beside them.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}

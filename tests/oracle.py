@@ -79,12 +79,12 @@ def descend(probe, leaves, previous, quick=False, ordered=False, enough=inf, lea
         halves = leaves[: len(leaves) // 2], leaves[len(leaves) // 2 :]
         left, right = (similarity(probe, union(half)) for half in halves)
         if quick and previous is not None:
-            side = 0 if left >= previous else 1
-            comparisons += 1 + side
+            child = 0 if left >= previous else 1
+            comparisons += 1 + child
         else:
-            side = 1 if right > left else 0
+            child = 1 if right > left else 0
             comparisons += 2
-        node, leaves, current = 2 * node + side, halves[side], (left, right)[side]
+        node, leaves, current = 2 * node + child, halves[child], (left, right)[child]
         if previous is not None:
             gain = max(gain, current - previous)
             if ordered and current < previous:

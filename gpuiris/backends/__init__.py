@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 
+from gpuiris.backends.installation import import_cupy
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.errors import BackendError, FaultyKernelError
 
 
 def _cuda() -> Backend:
-    try:
-        cupy = import_module("cupy")
-    except ModuleNotFoundError:
-        raise BackendError("CuPy is not installed; install gpuiris with its `cuda` extra") from None
+    cupy = import_cupy()
     from gpuiris.backends.cuda import CudaBackend, selfcheck
     from gpuiris.backends.cuda.launch import Device
 
@@ -62,15 +59,3 @@ def choose(name: str) -> tuple[Backend, str]:
             return backend, "; ".join([f"{candidate} ({backend.description})", *passed_over])
         passed_over.append(f"not {candidate}: {backend}")
     raise BackendError(f"The {name} backend does not work here: {backend}. See `gpuiris doctor`.")
-
-
-def doctor() -> dict[str, tuple[bool, str]]:
-    """For each backend, whether it works here, and what it runs on or why it does not."""
-    report = {}
-    for name in BACKENDS:
-        try:
-            backend = attempt(name)
-        except FaultyKernelError as error:
-            backend = str(error)
-        report[name] = (False, backend) if isinstance(backend, str) else (True, backend.description)
-    return report

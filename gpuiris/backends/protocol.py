@@ -120,7 +120,7 @@ class Backend(Protocol):
         The *similarity* of two nodes sums, over their filters a and b, the whole part of
         float32(|a & b| * SIMILARITY_SCALE) / float32(max(|a| + |b|, 1)). A probe's similarity is
         that of its first best shift, and ties go to the earlier tree. Returns int32
-        (3, probes, count): the trees in rising order, the place of that shift, and the similarity.
+        (3, probes, count): the trees in rising order, the index of that shift, and the similarity.
         """
 
     def descend(self, probes: Array, nodes: Array, selected: Array, rule: Descent) -> Array:

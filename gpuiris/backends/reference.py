@@ -28,7 +28,7 @@ def _signs(codes: Array, masks: Array) -> Array:
 def _best(
     pairs: Array, scoring: Scoring, min_keys: Array, counts: Callable[[int], tuple[Array, Array]]
 ) -> Hits:
-    """The pairs that reach their min_key, given their differing and valid bits at any shift."""
+    """The pairs that reach their min key, given their differing and valid bits at any shift."""
     differing, valid = np.array([counts(int(shift)) for shift in scoring.shifts]).swapaxes(0, 1)
     rank_keys = scoring.rank_key(differing, valid)
     first_best = rank_keys.argmax(axis=0), np.arange(pairs.shape[1])
@@ -64,13 +64,13 @@ class NumpyBackend:
     def _all_pairs(
         self, probes: Templates, gallery: Templates, scoring: Scoring, min_keys: Array
     ) -> Hits:
-        theirs = _signs(gallery.codes, gallery.masks).T
-        their_masks = np.abs(theirs)
+        gallery_signs = _signs(gallery.codes, gallery.masks).T
+        gallery_masks = np.abs(gallery_signs)
 
         def counts(shift: int) -> tuple[Array, Array]:
             rotated = probes.rotated(shift)
-            own = _signs(rotated.codes, rotated.masks)
-            m, n = own @ theirs, np.abs(own) @ their_masks
+            probe_signs = _signs(rotated.codes, rotated.masks)
+            m, n = probe_signs @ gallery_signs, np.abs(probe_signs) @ gallery_masks
             return ((n - m) / 2).astype(np.int32).ravel(), n.astype(np.int32).ravel()
 
         return _best(
@@ -81,13 +81,13 @@ class NumpyBackend:
         self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, min_keys: Array
     ) -> Hits:
         def score(listed: Array) -> Hits:
-            distinct, places = np.unique(listed[0], return_inverse=True)
-            own, theirs = probes[distinct], gallery[listed[1]]
+            distinct, probe_of_pair = np.unique(listed[0], return_inverse=True)
+            listed_probes, listed_rows = probes[distinct], gallery[listed[1]]
 
             def counts(shift: int) -> tuple[Array, Array]:
-                rotated = own.rotated(shift)[places]
-                valid = rotated.masks & theirs.masks
-                return count_bits((rotated.codes ^ theirs.codes) & valid), count_bits(valid)
+                rotated = listed_probes.rotated(shift)[probe_of_pair]
+                valid = rotated.masks & listed_rows.masks
+                return count_bits((rotated.codes ^ listed_rows.codes) & valid), count_bits(valid)
 
             return _best(listed, scoring, min_keys, counts)
 
@@ -125,9 +125,9 @@ class NumpyBackend:
                 usable &= (values != 0) & (values != digits.sum())
             template, band, column = np.nonzero(usable)
             value = values[usable]
-            for place, shift in enumerate(shifts):
+            for index, shift in enumerate(shifts):
                 block = (column + shift) % shape.geometry.columns // shape.width
-                where = (template + chunk.start, place, value // 32, band * shape.blocks + block)
+                where = (template + chunk.start, index, value // 32, band * shape.blocks + block)
                 np.bitwise_or.at(nodes, where, 1 << value % 32)
         nodes[:, :, -1] = np.bitwise_count(nodes[:, :, :-1]).sum(axis=2)
         return nodes
@@ -147,18 +147,27 @@ class NumpyBackend:
         leaves = nodes.shape[1] // 2 + 1
         ends = np.zeros((4, *selected.shape[1:]), np.int32)
         ends[0], ends[1] = 1, selected[2]
-        for row, (probe, trees, places) in enumerate(zip(probes, *selected[:2], strict=True)):
+        for row, (probe, trees, shift_indexes) in enumerate(
+            zip(probes, *selected[:2], strict=True)
+        ):
             node, similarity, compared, gain = ends[:, row]
             for _ in range(leaves.bit_length() - 1):
-                on = np.flatnonzero((node > 0) & (similarity < rule.enough) & (gain < rule.leap))
-                left, right = (
-                    _similarity(probe[places[on]], nodes[trees[on], 2 * node[on] - 2 + side])
-                    for side in (0, 1)
+                active = np.flatnonzero(
+                    (node > 0) & (similarity < rule.enough) & (gain < rule.leap)
                 )
-                before, known = similarity[on], similarity[on] != UNKNOWN_SIMILARITY
+                left, right = (
+                    _similarity(
+                        probe[shift_indexes[active]],
+                        nodes[trees[active], 2 * node[active] - 2 + child],
+                    )
+                    for child in (0, 1)
+                )
+                before, known = similarity[active], similarity[active] != UNKNOWN_SIMILARITY
                 go_right = np.where(known & rule.quick, left < before, right > left)
-                compared[on] += 2 - (known & rule.quick & ~go_right)
-                similarity[on] = np.where(go_right, right, left)
-                gain[on] = np.maximum(gain[on], known * (similarity[on] - before))
-                node[on] = (2 * node[on] + go_right) * ~((similarity[on] < before) & rule.ordered)
+                compared[active] += 2 - (known & rule.quick & ~go_right)
+                similarity[active] = np.where(go_right, right, left)
+                gain[active] = np.maximum(gain[active], known * (similarity[active] - before))
+                node[active] = (2 * node[active] + go_right) * ~(
+                    (similarity[active] < before) & rule.ordered
+                )
         return ends

@@ -117,7 +117,7 @@ class ProbeBatch:
 
 
 def raised_min_keys(min_keys: Array, ranked: Hits, scoring: Scoring, top: int) -> Array:
-    """Bars that a later record must reach to enter the top. In a tie the earlier record stays."""
+    """The keys that a later record needs to enter the top. In a tie the earlier record stays."""
     last = ranked[ranked.ranks() == top]
     min_keys = min_keys.copy()
     min_keys[last.probe] = np.maximum(min_keys[last.probe], last.rank_key(scoring) + 1)

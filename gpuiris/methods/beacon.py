@@ -33,28 +33,39 @@ def choose_positions(templates: Templates, keys: int, bits: int) -> Array:
     order = np.lexsort((random.random(len(valid)), -valid))
     reliable = np.sort(order[: int(RELIABLE_SHARE * len(valid)) + 1])
     sectors = np.array_split(np.resize(reliable, max(bits, len(reliable))), bits)
-    places = np.array([np.resize(random.permutation(sector), keys) for sector in sectors])
-    return np.array(np.divmod(places, templates.geometry.rows)[::-1])
+    positions = np.array([np.resize(random.permutation(sector), keys) for sector in sectors])
+    return np.array(np.divmod(positions, templates.geometry.rows)[::-1])
 
 
 def key_values(templates: Templates, positions: Array, shifts: Array, enrolled: bool) -> Array:
-    """(N, shifts, keys) places in the tables. Masked bits are coin flips, so that an encoder's
-    zeros under the eyelids do not collide. Probes all get the same flips, whatever their batch."""
+    """(N, shifts, keys) table slots: each key's value, plus the start of that key's table.
+
+    Masked bits are coin flips, so that an encoder's zeros under the eyelids do not collide. All
+    probes get the same flips, so a probe's result does not depend on its batch.
+    """
     (bits, keys), geometry = positions.shape[1:], templates.geometry
     values = np.empty((len(templates), len(shifts), keys), np.int32)
-    places = (
+    rotated_positions = (
         positions[0] * geometry.columns + (positions[1] - shifts[:, None, None]) % geometry.columns
     )
     for chunk in chunks(len(templates), geometry.chunk_rows):
-        own = templates[chunk]
-        seed, shape = (chunk.start + 1, own.codes.shape) if enrolled else (0, own.codes.shape[1:])
+        templates_chunk = templates[chunk]
+        seed, shape = (
+            (chunk.start + 1, templates_chunk.codes.shape)
+            if enrolled
+            else (0, templates_chunk.codes.shape[1:])
+        )
         noise = np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
         filled = np.unpackbits(
-            own.codes & own.masks | noise & ~own.masks, axis=-1, count=geometry.columns
+            templates_chunk.codes & templates_chunk.masks | noise & ~templates_chunk.masks,
+            axis=-1,
+            count=geometry.columns,
         )
-        by_position = np.ascontiguousarray(filled.reshape(len(own), -1).T)
-        spelt = sum(by_position[places[:, bit]] * np.uint16(1 << bit) for bit in range(bits))
-        values[chunk] = np.moveaxis(np.asarray(spelt), -1, 0) + (np.arange(keys) << bits)
+        by_position = np.ascontiguousarray(filled.reshape(len(templates_chunk), -1).T)
+        key_bits = sum(
+            by_position[rotated_positions[:, bit]] * np.uint16(1 << bit) for bit in range(bits)
+        )
+        values[chunk] = np.moveaxis(np.asarray(key_bits), -1, 0) + (np.arange(keys) << bits)
     return values
 
 
@@ -87,12 +98,12 @@ class Beacon(Shortlist):
         return self.keys, self.bits
 
     def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
-        """`rows[starts[place] : starts[place + 1]]` are the templates with a key at that place."""
+        """`rows[starts[slot] : starts[slot + 1]]` are the templates with a key in that slot."""
         positions = choose_positions(templates, self.keys, self.bits)
         values = key_values(templates, positions, np.zeros(1, int), enrolled=True)[:, 0]
         counts = np.bincount(values.ravel(), minlength=self.keys << self.bits)
-        spelt = (values.T & (1 << self.bits) - 1).astype(np.uint16, order="C")
-        rows = np.argsort(spelt, axis=1, kind="stable")
+        key_bits = (values.T & (1 << self.bits) - 1).astype(np.uint16, order="C")
+        rows = np.argsort(key_bits, axis=1, kind="stable")
         starts = np.concatenate([[0], counts.cumsum()])
         return {
             "positions": positions,
@@ -113,15 +124,16 @@ class Beacon(Shortlist):
         listed = np.full((len(probes), size), self.collisions == 0)
 
         def collide(chunk: slice) -> None:
-            own = values[chunk].ravel()
-            ends = np.arange(0, len(own) + 1, self.keys, dtype=np.int32)
+            probe_keys = values[chunk].ravel()
+            ends = np.arange(0, len(probe_keys) + 1, self.keys, dtype=np.int32)
             asked = csr_array(
-                (np.ones(len(own), np.int16), own, ends), (len(ends) - 1, len(starts) - 1)
+                (np.ones(len(probe_keys), np.int16), probe_keys, ends),
+                (len(ends) - 1, len(starts) - 1),
             )
             counts = asked @ tables
-            places = np.flatnonzero(counts.data >= self.collisions)
-            query = np.searchsorted(counts.indptr, places, "right") - 1
-            listed[chunk.start + query // len(shifts), counts.indices[places]] = True
+            enough = np.flatnonzero(counts.data >= self.collisions)
+            query = np.searchsorted(counts.indptr, enough, "right") - 1
+            listed[chunk.start + query // len(shifts), counts.indices[enough]] = True
 
         parallel(collide, chunks(len(probes), max(1, (1 << 20) // size)))
         return listed, 32 * (starts[values + 1] - starts[values]).sum(axis=(1, 2))

@@ -2,7 +2,7 @@
 
 The Burrows-Wheeler transform sorts a row's rotations, and those that begin with a pattern form one
 interval. Only that interval's length is needed, which a histogram of the rotations' first bits
-gives without the sort. Turning the eye changes no count.
+gives without the sort. Rotating the eye changes no count.
 """
 
 import math
@@ -26,14 +26,18 @@ def interval_lengths(templates: Templates, length: int, bands: int) -> Array:
     starts = np.searchsorted(np.arange(geometry.rows) * bands // geometry.rows, np.arange(bands))
 
     def count(chunk: slice) -> Array:
-        own = templates[chunk]
-        starting = [own.masks]  # for each pattern so far, the rotations that start with it
+        templates_chunk = templates[chunk]
+        starting = [
+            templates_chunk.masks
+        ]  # for each pattern so far, the rotations that start with it
         for bit in range(length):
-            turned = own.rotated(-bit)
-            values = ~turned.codes & turned.masks, turned.codes & turned.masks
+            rotated = templates_chunk.rotated(-bit)
+            values = ~rotated.codes & rotated.masks, rotated.codes & rotated.masks
             starting = [rotations & value for rotations in starting for value in values]
         rows = count_bits(np.array(starting).reshape(-1, geometry.row_bytes))
-        return np.add.reduceat(rows.reshape(patterns, len(own), -1), starts, 2).transpose(1, 2, 0)
+        return np.add.reduceat(
+            rows.reshape(patterns, len(templates_chunk), -1), starts, 2
+        ).transpose(1, 2, 0)
 
     return np.concatenate(parallel(count, chunks(len(templates), geometry.chunk_rows)))
 
@@ -74,7 +78,8 @@ class Bwt(Binned):
         return interval_lengths(templates, self.length, min(self.bands, templates.geometry.rows))
 
     def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
-        """Densities count from each band's `usual` one, or else one band would take everything."""
+        """A band's density is taken relative to its median, `usual`. Otherwise the band that is
+        densest in every eye would be every template's bin."""
         counts = self._counts(templates)
         pattern = steadiest(counts)
         density = counts[..., pattern] / np.maximum(counts.sum(axis=-1), 1)
@@ -87,5 +92,5 @@ class Bwt(Binned):
 
     def searched(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
         density = _shares(self._counts(probes))[..., index.read("pattern")[0]] - index.read("usual")
-        places = np.argsort(-density, axis=1, kind="stable").argsort(axis=1)
-        return places < math.ceil(round(self.share * density.shape[1], 9)), scoring.geometry.bits
+        ranks = np.argsort(-density, axis=1, kind="stable").argsort(axis=1)
+        return ranks < math.ceil(round(self.share * density.shape[1], 9)), scoring.geometry.bits

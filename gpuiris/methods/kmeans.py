@@ -36,7 +36,10 @@ def block_means(templates: Templates) -> Array:
 
 @dataclass(frozen=True)
 class Kmeans(Binned):
-    """`share` of a segment's `clusters` are searched. By default there are the root of its size."""
+    """`share` of a segment's `clusters` are searched.
+
+    By default, the number of clusters is the square root of the segment's size.
+    """
 
     name = "kmeans"
     parameter, widest = "share", 1.0
@@ -55,7 +58,8 @@ class Kmeans(Binned):
     def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
         points = block_means(templates)
         labels = cluster(points, self.clusters or math.isqrt(len(points)))
-        # At unit length, the loosest cluster's short mean is not the nearest to every probe.
+        # A loose cluster has a short mean, which would be near every probe. So centroids are
+        # scaled to unit length.
         means = np.array(
             [points[labels == label].mean(axis=0) for label in range(labels.max() + 1)]
         )
@@ -67,5 +71,5 @@ class Kmeans(Binned):
         apart = np.min(
             [distances(block_means(probes.rotated(shift)), centroids) for shift in shifts], axis=0
         )
-        places = apart.argsort(axis=1, kind="stable").argsort(axis=1)
-        return places < math.ceil(self.share * len(centroids)), 16 * len(shifts) * centroids.size
+        ranks = apart.argsort(axis=1, kind="stable").argsort(axis=1)
+        return ranks < math.ceil(self.share * len(centroids)), 16 * len(shifts) * centroids.size

@@ -1,7 +1,7 @@
 """Artificial mates that only just match, for tuning an inexact method and estimating its misses.
 
 A mate is its original with parts replaced by an impostor's, under another record's mask, and
-turned. Real noise spares a code's stable bits, and this does not, so it errs on the hard side.
+rotated. Real noise spares a code's stable bits, and this does not, so it errs on the hard side.
 """
 
 import numpy as np
@@ -18,8 +18,8 @@ PATCH_BYTES = 4
 def least_agreement(scoring: Scoring, threshold: Array | float, valid: Array) -> Array:
     """The m = n - 2d at which a pair with `valid` bits in common scores `threshold`."""
     scale = np.sqrt(valid * float(scoring.geometry.bits)) if scoring.normalised else valid
-    lead: Array = (1 - 2 * threshold) * scale
-    return lead
+    agreement: Array = (1 - 2 * threshold) * scale
+    return agreement
 
 
 def _kept_bits(
@@ -48,7 +48,7 @@ def plant(
     single bits. In the hits the original is the probe, and both rows are the same.
     """
     random, scoring, count = np.random.default_rng(seed), goal.scoring, len(originals)
-    # Turning the donors makes impostors even of copies.
+    # Rotated far round, a donor is an impostor even if it is a copy of the original.
     donors = originals[random.permutation(count)].rotated(originals.columns // 3).codes
     masks = originals.masks[random.permutation(count)]
     valid = np.maximum(count_bits(masks & originals.masks), 1)
@@ -57,8 +57,8 @@ def plant(
     mates = Templates(originals.codes & kept | donors & ~kept, masks, originals.columns)
     shifts = random.choice(scoring.shifts, count)
     for shift in np.unique(shifts):
-        turned = mates[shifts == shift].rotated(shift)
-        mates.codes[shifts == shift], masks[shifts == shift] = turned.codes, turned.masks
+        rotated = mates[shifts == shift].rotated(shift)
+        mates.codes[shifts == shift], masks[shifts == shift] = rotated.codes, rotated.masks
     pairs = np.array([np.arange(count)] * 2)
     hits = backend.score_pairs(
         originals, mates, pairs, scoring, np.full(count, goal.min_key)

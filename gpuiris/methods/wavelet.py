@@ -62,11 +62,10 @@ def features(templates: Templates) -> Array:
 
 def f_statistic(points: Array, labels: Array) -> float:
     """Equation 3: the variance between clusters over that within them."""
-    sizes = np.bincount(labels)
-    means = (labels == np.arange(len(sizes))[:, None]) @ points / sizes[:, None]
-    between = sizes @ np.square(means - points.mean(axis=0)).sum(axis=1)
-    within = np.square(points - means[labels]).sum()
-    return float((len(points) - len(sizes)) * between / max((len(sizes) - 1) * within, 1e-9))
+    from sklearn.metrics import calinski_harabasz_score
+
+    # Copies of one template can fall into a single cluster, which explains nothing.
+    return float(calinski_harabasz_score(points, labels)) if labels.any() else 0.0
 
 
 def curvatures(values: Array) -> Array:
@@ -119,16 +118,17 @@ class Wavelet(Shortlist):
             depth, first, last = node[0] + 1, node[3], node[4]
             if depth == len(sizes) - 1 or last - first < SMALLEST_SPLIT:
                 continue
-            own = points[rows[first:last], : sizes[depth]]
-            labels = cluster(own, branches(own))
+            members = points[rows[first:last], : sizes[depth]]
+            labels = cluster(members, branches(members))
             rows[first:last] = rows[first:last][np.argsort(labels, kind="stable")]
             node[1:3] = len(nodes), len(nodes) + labels.max() + 1
             for label, size in enumerate(np.bincount(labels).tolist()):
-                centroid = np.rint(own[labels == label].mean(axis=0)).astype(np.int16)
+                centroid = np.rint(members[labels == label].mean(axis=0)).astype(np.int16)
                 centroids.append(np.pad(centroid, (0, sizes[-1] - len(centroid))))
-                radii.append(float(distances(centroid[None], own[labels == label]).max()))
+                radii.append(float(distances(centroid[None], members[labels == label]).max()))
                 waiting.append(len(nodes))
-                nodes.append([depth, 0, 0, first, first := first + size])
+                nodes.append([depth, 0, 0, first, first + size])
+                first += size
         tree = {"nodes": nodes, "centroids": centroids, "radii": radii}
         return {name: np.array(column) for name, column in tree.items()} | {
             "rows": rows,
@@ -136,26 +136,28 @@ class Wavelet(Shortlist):
         }
 
     def _residuals(self, queries: Array, sizes: list[int], index: Store) -> tuple[Array, Array]:
-        """What is left (queries, nodes) at each node, a level at a time; and the coefficients
+        """The residual (queries, nodes) at each node, a level at a time; and the coefficients
         that each query reads. A residual only falls, so a pruned subtree stays pruned."""
         nodes, centroids, radii = map(index.read, ("nodes", "centroids", "radii"))
         depths, children = nodes[:, 0], nodes[:, 2] - nodes[:, 1]
         parents = np.r_[0, np.arange(len(nodes)).repeat(children)]
-        left = np.full((len(queries), len(nodes)), self.residual)
+        residuals = np.full((len(queries), len(nodes)), self.residual)
         for depth, weight in enumerate(weights(len(sizes), self.alpha)[: depths.max() + 1]):
             level, size = np.flatnonzero(depths == depth), sizes[depth]
             outside = distances(queries[:, :size], centroids[level, :size]) - radii[level]
-            left[:, level] = left[:, parents[level]] - weight * outside.clip(0)  # equation 11
+            residuals[:, level] = residuals[:, parents[level]] - weight * outside.clip(
+                0
+            )  # equation 11
         below = np.where(
             children, children * np.take(sizes, depths + 1), (nodes[:, 4] - nodes[:, 3]) * sizes[-1]
         )
-        return left, (left > 0) @ below  # equation 12
+        return residuals, (residuals > 0) @ below  # equation 12
 
     def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, Array]:
         nodes, rows, leaves = map(index.read, ("nodes", "rows", "leaves"))
         shifts = stepped_shifts(scoring, max(1, block_width(scoring.geometry) // 2))
         queries = features(Templates.join([probes.rotated(s) for s in shifts])).astype(np.float32)
-        left, read = self._residuals(queries, levels(scoring.geometry), index)
+        residuals, read = self._residuals(queries, levels(scoring.geometry), index)
         ends = np.flatnonzero(nodes[:, 1] == nodes[:, 2])
         ends = ends[np.argsort(nodes[ends, 3])]
         parents = ends.repeat(nodes[ends, 4] - nodes[ends, 3])
@@ -164,6 +166,6 @@ class Wavelet(Shortlist):
             # A leaf is a cluster of one, whose radius is zero.
             apart = distances(queries, leaves[run])
             query, leaf = np.divmod(np.flatnonzero(apart < self.residual + 1e-3), apart.shape[1])
-            kept = apart[query, leaf] < left[query, parents[run][leaf]]
+            kept = apart[query, leaf] < residuals[query, parents[run][leaf]]
             listed[query[kept] % len(probes), rows[run][leaf[kept]]] = True
         return listed, 16 * read.reshape(len(shifts), -1).sum(axis=0)

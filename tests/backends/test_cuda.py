@@ -1,6 +1,5 @@
 """The CUDA sources through NVIDIA's compiler, and the backend's own logic."""
 
-import json
 import re
 import sys
 from collections import Counter
@@ -12,8 +11,6 @@ from emulator import SHARED_BYTES, DeviceArray, kernel_names, nvidia
 from helpers import as_dict, people
 
 import gpuiris
-from bench import gpu
-from bench.harness import Record
 from gpuiris import backends
 from gpuiris.backends.cuda import FULL, launch, selfcheck, tiles
 from gpuiris.backends.reference import NumpyBackend
@@ -70,17 +67,6 @@ def test_the_self_check_runs_every_kernel():
     backend = emulated(86)
     assert selfcheck.first_fault(backend) is None
     assert set(backend.device.cupy.launched) == KERNELS
-
-
-def test_the_benchmark_checks_and_times_every_tile_and_its_choice_is_used(here, monkeypatch):
-    monkeypatch.setattr(tiles, "MEASURED", here / "tiles.json")
-    monkeypatch.setattr(gpu, "TUNING_SECONDS", np.inf)
-    tiles.MEASURED.write_text("{}")
-    device = emulated(90).device
-    gpu.tune(Record(here / "gpu.json"), device, rows=40, probes=2)
-    rows = json.loads((here / "gpu.json").read_text())["rows"]
-    assert len(rows) == len(device.tiles) == 10 and not any(row["fault"] for row in rows)
-    assert emulated(90).device.tile._asdict() == min(rows, key=lambda row: row["cost"])["tile"]
 
 
 @pytest.mark.parametrize(

@@ -83,16 +83,16 @@ def test_lookups_are_algorithms_4_2_and_5_1(options, rule, eyes, backend, monkey
     probes = part(probes, slice(56, 72))
 
     def inputs(arrays, rows=slice(None)):
-        return [part(part(arrays, slice(side, None, 2)), rows) for side in range(eyes)]
+        return [part(part(arrays, slice(eye, None, 2)), rows) for eye in range(eyes)]
 
     def fused(arrays, entry):
-        return oracle.union([_sets(arrays, 2 * entry + side, options) for side in range(eyes)])
+        return oracle.union([_sets(arrays, 2 * entry + eye, options) for eye in range(eyes)])
 
     leaves = 32 // options["trees"]
-    own = {name: value for name, value in options.items() if name != "trees"}
+    settings = {name: value for name, value in options.items() if name != "trees"}
     # Inserting into a built forest, after a lookup, must give the forest of all the entries.
     forest = gpuiris.Forest(
-        *inputs(enrolled, slice(5)), height=6, width=12, leaves=leaves, turns=0, **own
+        *inputs(enrolled, slice(5)), height=6, width=12, leaves=leaves, turns=0, **settings
     )
     for rows in (slice(5, 6), slice(6, 32)):
         forest.lookup(*inputs(probes))

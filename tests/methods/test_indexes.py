@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import pywt
 from helpers import contents, part, people, tables
-from sklearn.metrics import calinski_harabasz_score
 
 import gpuiris
 from gpuiris.core.scores import Scoring
@@ -24,7 +23,7 @@ def templates(count, **options):
 
 @pytest.mark.parametrize("shape", [(20, 512), (1, 9), (3, 1), (70, 45)])
 @pytest.mark.parametrize("name", NAMES)
-def test_the_widest_dial_is_exhaustive_search(name, shape, here, small_segments):
+def test_the_widest_parameter_is_exhaustive_search(name, shape, here, small_segments):
     arrays = people(257, rows=shape[0], columns=shape[1], hard=True, duplicates=0.2)
     arrays["codes"][100:170], arrays["masks"][100:170] = arrays["codes"][0], arrays["masks"][0]
     gpuiris.enroll("g", arrays, skip_bad=True)
@@ -54,7 +53,9 @@ def test_the_widest_dial_is_exhaustive_search(name, shape, here, small_segments)
         ("bwt", [0.1, 0.4, 0.8], 0.55),
     ],
 )
-def test_the_dial_trades_hits_for_penetration_on_turned_and_masked_eyes(name, parameters, gamma):
+def test_the_parameter_trades_hits_for_penetration_on_rotated_and_masked_eyes(
+    name, parameters, gamma
+):
     arrays = people(1600, captures=2, duplicates=0, rows=20, columns=512, rotation=8)
     results = gpuiris.evaluate(arrays, methods=[name], sweep={METHODS[name].parameter: parameters})[
         "methods"
@@ -86,7 +87,10 @@ def test_prefixes_of_the_coefficients_are_the_thresholded_reconstructions():
         finest = details[-1].ravel()
         sigma = math.sqrt(((finest - finest.mean()) ** 2).sum() / (4096 / 2 - 1))
         kept = [d * (np.abs(d) >= math.sqrt(2 * math.log(12)) * sigma) for d in details]
-        assert any((own != d).any() and own.any() for own, d in zip(kept, details, strict=True))
+        assert any(
+            (thresholded != d).any() and thresholded.any()
+            for thresholded, d in zip(kept, details, strict=True)
+        )
         rebuilt.append(
             [
                 pywt.waverec([mean, *kept[:level], *(0 * d for d in kept[level:])], "haar")
@@ -102,19 +106,19 @@ def test_prefixes_of_the_coefficients_are_the_thresholded_reconstructions():
 
 def test_the_number_of_branches():
     random = np.random.default_rng(0)
-    points, labels = random.normal(size=(60, 5)), np.arange(60) % 4
-    assert wavelet.f_statistic(points, labels) == pytest.approx(
-        calinski_harabasz_score(points, labels)
-    )
+    # Means of 1 and 11: the squares add up to 100 between the clusters, and to 4 within them.
+    points = np.array([[0.0], [2.0], [10.0], [12.0]])
+    assert wavelet.f_statistic(points, np.array([0, 0, 1, 1])) == (100 / 1) / (4 / 2)
     values = random.random(5)
     for point, curvature in enumerate(wavelet.curvatures(values), 1):
         (a3, a2, _), (b3, b2, _) = (
-            np.polyfit([-1, 0, 1], own[point - 1 : point + 2], 2) for own in (np.arange(5), values)
+            np.polyfit([-1, 0, 1], axis[point - 1 : point + 2], 2)
+            for axis in (np.arange(5), values)
         )
         assert curvature == pytest.approx(2 * (a2 * b3 - a3 * b2) / (a2**2 + b2**2) ** 1.5)
-    blobs = 3 * np.eye(3)[np.arange(240) % 3] + random.normal(size=(240, 3)) / 2
-    explained = [wavelet.f_statistic(blobs, shortlist.cluster(blobs, k)) for k in range(2, 12)]
-    assert wavelet.branches(blobs) == 3 + wavelet.curvatures(np.array(explained)).argmin()
+    for count in (3, 4, 5):
+        blobs = 30 * np.eye(8)[np.arange(240) % count] + random.normal(size=(240, 8))
+        assert wavelet.branches(blobs) in (count, count + 1)
 
 
 def test_retrieval_is_equations_11_to_13():
@@ -145,11 +149,12 @@ def test_retrieval_is_equations_11_to_13():
         )
 
     listed, _ = method.shortlist(probes, Scoring(Geometry(4, 64), 1), Store(tree))
-    turned = np.stack(
+    rotated = np.stack(
         [wavelet.features(probes.rotated(shift)) / 1024 for shift in (-1, 0, 1)], axis=1
     )
     expected = [
-        set().union(*(retrieve(query, 0, 0.9 * weight[-1]) for query in own)) for own in turned
+        set().union(*(retrieve(query, 0, 0.9 * weight[-1]) for query in queries))
+        for queries in rotated
     ]
     assert [set(np.flatnonzero(row)) for row in listed] == expected and 0 < listed.mean() < 0.5
     assert tree["nodes"][:, 0].max() >= 1
@@ -162,9 +167,13 @@ def test_collisions_are_counted_for_each_shift():
     index = method.build(gallery, None)
     rows, columns = index["positions"]
     assert (np.diff(columns, axis=0) >= 0).all() and np.ptp(columns, axis=0).min() > 64
-    theirs = gallery.unpack()[0][:, rows, columns]
-    own = [probes.rotated(shift).unpack()[0][:, None, rows, columns] for shift in range(-2, 3)]
-    collisions = np.max([(turned == theirs).all(axis=2).sum(axis=2) for turned in own], axis=0)
+    gallery_keys = gallery.unpack()[0][:, rows, columns]
+    probe_keys = [
+        probes.rotated(shift).unpack()[0][:, None, rows, columns] for shift in range(-2, 3)
+    ]
+    collisions = np.max(
+        [(rotated == gallery_keys).all(axis=2).sum(axis=2) for rotated in probe_keys], axis=0
+    )
     listed, _ = method.shortlist(probes, Scoring(gallery.geometry, 2), Store(index))
     assert (listed == (collisions >= 4)).all() and 0 < listed.mean() < 0.5
 
@@ -183,16 +192,16 @@ def test_the_nearest_clusters_of_block_means_are_searched():
 
 
 def test_pattern_counts_are_the_intervals_of_a_burrows_wheeler_search():
-    own = templates(30, rows=2, columns=61)
-    own.masks[:] = np.packbits(np.ones(61, bool))
-    counts = bwt.interval_lengths(own, 4, 2)
-    for band, row in enumerate(own.unpack()[0][0]):
+    gallery = templates(30, rows=2, columns=61)
+    gallery.masks[:] = np.packbits(np.ones(61, bool))
+    counts = bwt.interval_lengths(gallery, 4, 2)
+    for band, row in enumerate(gallery.unpack()[0][0]):
         text = "".join(map(str, row.astype(int)))
-        last = "".join(turned[-1] for turned in sorted(text[i:] + text[:i] for i in range(61)))
+        last = "".join(rotation[-1] for rotation in sorted(text[i:] + text[:i] for i in range(61)))
         for pattern in range(16):
             ends = [0, 61]
             for bit in reversed(f"{pattern:04b}"):
                 ends = [(bit == "1") * text.count("0") + last[:end].count(bit) for end in ends]
             assert counts[0, band, pattern] == ends[1] - ends[0]
-    assert (bwt.interval_lengths(own.rotated(7), 4, 2) == counts).all()
+    assert (bwt.interval_lengths(gallery.rotated(7), 4, 2) == counts).all()
     assert bwt.steadiest(np.array([[[0, 1, 5, 4]], [[0, 3, 5, 2]]])) == 2

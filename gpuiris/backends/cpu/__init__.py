@@ -10,10 +10,10 @@ from gpuiris.backends.cpu import bound, exact, forest, screen, slicing
 from gpuiris.backends.cpu.roots import (
     MOST_BITS,
     TILE,
-    lay_tile,
     score_each,
     score_tiles,
     tile_shape,
+    transpose_tile,
 )
 from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, aligned, frozen, gather
 from gpuiris.backends.protocol import (
@@ -99,7 +99,7 @@ class CpuBackend:
         count = rows.stop - rows.start
         if count == 0:
             return Hits.join([])
-        layout, found = bound.Layout.of(scoring), []
+        layout, found = bound.TileLayout.of(scoring), []
         size = max(1, TERM_BYTES // (24 * scoring.geometry.bits))
         sliced = layout.positions <= MAX_TILE_POSITIONS
         few_rows = MIN_SLICED_PROBES <= count <= min(size, len(probes) // 2)
@@ -111,16 +111,18 @@ class CpuBackend:
         ):
             # With one min key the bound is symmetric, and cheapest with the larger set sliced.
             few, everyone = gallery[rows], slice(0, len(probes))
-            marks = self._bound(few, probes, everyone, scoring, min_keys[:count], layout)
-            pairs = slicing.marked_pairs(marks)[::-1]
+            candidates = self._bound(few, probes, everyone, scoring, min_keys[:count], layout)
+            pairs = slicing.candidate_pairs(candidates)[::-1]
             pairs = pairs[:, np.argsort(pairs[0], kind="stable")]
             return self.score_pairs(probes, few, pairs, scoring, min_keys).offset(0, rows.start)
         for batch in chunks(len(probes), size):
             chunk, chunk_min_keys = probes[batch], min_keys[batch]
             enough = len(chunk) >= MIN_SLICED_PROBES and count >= MIN_SLICED_ROWS
             if sliced and enough and chunk_min_keys.max() > NO_MIN_KEY:
-                marks = self._bound(chunk, gallery, rows, scoring, chunk_min_keys, layout)
-                hits = self._score_marked(chunk, gallery[rows], marks, scoring, chunk_min_keys)
+                candidates = self._bound(chunk, gallery, rows, scoring, chunk_min_keys, layout)
+                hits = self._score_candidates(
+                    chunk, gallery[rows], candidates, scoring, chunk_min_keys
+                )
             else:
                 hits = self._score_all(chunk, gallery[rows], scoring, chunk_min_keys)
             found.append(hits.offset(batch.start, rows.start))
@@ -135,11 +137,16 @@ class CpuBackend:
 
         return Hits.join(parallel(work, thread_chunks(len(probes) * len(gallery), 256, 1 << 16)))
 
-    def _score_marked(
-        self, probes: Templates, gallery: Templates, marks: Array, scoring: Scoring, min_keys: Array
+    def _score_candidates(
+        self,
+        probes: Templates,
+        gallery: Templates,
+        candidates: Array,
+        scoring: Scoring,
+        min_keys: Array,
     ) -> Hits:
         def work(chunk: slice) -> Hits:
-            listed = slicing.marked_pairs(marks[chunk])
+            listed = slicing.candidate_pairs(candidates[chunk])
             listed[0] += chunk.start
             return self._score(probes, gallery, listed, scoring, min_keys)
 
@@ -152,12 +159,12 @@ class CpuBackend:
         rows: slice,
         scoring: Scoring,
         min_keys: Array,
-        layout: bound.Layout,
+        layout: bound.TileLayout,
     ) -> Array:
         geometry, shifts = scoring.geometry, scoring.shifts
         terms = self._reused("bound", (len(probes), 3, 2 * geometry.bits + slicing.BLOCK))
         ends = np.zeros((len(probes), 3, -(-geometry.rows // layout.band_rows) + 1), np.int64)
-        cores = np.empty((len(probes), -(-geometry.code_bytes // BYTES) * BYTES), np.uint8)
+        steady_masks = np.empty((len(probes), -(-geometry.code_bytes // BYTES) * BYTES), np.uint8)
 
         def list_terms(chunk: slice) -> None:
             bound.list_terms(
@@ -168,43 +175,43 @@ class CpuBackend:
                 layout.band_rows,
                 terms[chunk],
                 ends[chunk],
-                cores[chunk],
+                steady_masks[chunk],
                 exact.new_scratch(geometry.code_bytes, len(shifts)),
             )
 
         parallel(list_terms, thread_chunks(len(probes), 8))
         fractions = key_fractions(min_keys)
         codes, masks = _flat(gallery.codes[rows]), _flat(gallery.masks[rows])
-        own_valid, valid = frozen(probes.valid_bits), frozen(gallery.valid_bits[rows])
-        marks = np.zeros((len(probes), -(-len(codes) // 64)), np.int64)
+        probe_valid, valid = frozen(probes.valid_bits), frozen(gallery.valid_bits[rows])
+        candidates = np.zeros((len(probes), -(-len(codes) // 64)), np.int64)
 
-        def mark(job: tuple[slice, slice]) -> None:
+        def bound_tiles(job: tuple[slice, slice]) -> None:
             chunk, run = job
             planes, squares = slicing.new_planes(2 * layout.positions), slicing.new_squares()
             numbers = slicing.new_planes((bound.GROUP * len(shifts) + 3) * bound.NUMBER_PLANES)
             for tile in range(run.start, run.stop):
                 lanes = slice(tile * LANES, (tile + 1) * LANES)
-                bound.mark_tile(
+                bound.bound_tile(
                     terms[chunk],
                     ends[chunk],
-                    cores[chunk],
-                    own_valid[chunk],
+                    steady_masks[chunk],
+                    probe_valid[chunk],
                     fractions[chunk],
                     codes[lanes],
                     masks[lanes],
                     valid[lanes],
-                    layout.places,
+                    layout.plane_offsets,
                     (geometry.rows, geometry.columns, scoring.max_shift),
                     scoring.normalised,
                     planes,
                     numbers,
                     squares,
-                    marks[chunk],
+                    candidates[chunk],
                     tile * WORDS,
                 )
 
-        parallel(mark, self._tile_jobs(len(probes), len(codes), 8))
-        return marks
+        parallel(bound_tiles, self._tile_jobs(len(probes), len(codes), 8))
+        return candidates
 
     def _screen_terms(self, patterns: Patterns) -> tuple[Array, Array]:
         """The terms and their lists' starts, kept while the same patterns come again."""
@@ -276,31 +283,35 @@ class CpuBackend:
         trees, shifts = len(weights), probes.shape[1]
         selected, runs = np.empty((3, len(probes), count), np.int32), chunks(trees, TILE)
         tiled = probes.shape[0] * shifts >= MIN_TILED_NODES and probes[:, :, -1].max() <= MOST_BITS
-        theirs = frozen(roots[:trees])
+        searched_roots = frozen(roots[:trees])
         if tiled:
             tiles = aligned((len(runs), *tile_shape(roots)), np.uint8)
-            parallel(lambda at: lay_tile(theirs[runs[at]], tiles[at]), range(len(runs)))
+            parallel(
+                lambda at: transpose_tile(searched_roots[runs[at]], tiles[at]), range(len(runs))
+            )
 
         def work(chunk: slice) -> None:
             nodes = frozen(probes[chunk]).reshape(-1, *roots.shape[1:])
             scores = aligned((len(runs), len(nodes), TILE), np.int32)
-            score_tiles(nodes, tiles, scores) if tiled else score_each(nodes, theirs, scores)
+            score_tiles(nodes, tiles, scores) if tiled else score_each(
+                nodes, searched_roots, scores
+            )
             scores = scores.reshape(len(runs), -1, shifts, TILE)
             best = scores.max(axis=2).swapaxes(0, 1).reshape(scores.shape[1], -1)[:, :trees]
             keys = np.arange(trees) - (best * weights.astype(np.int64) // FULL_WEIGHT << 32)
             keys.partition(count - 1)
             chosen = np.sort(keys[:, :count] & 0xFFFFFFFF)
-            own = scores[chosen // TILE, np.arange(len(best))[:, None], :, chosen % TILE]
-            selected[:, chunk] = chosen, own.argmax(axis=2), own.max(axis=2)
+            by_shift = scores[chosen // TILE, np.arange(len(best))[:, None], :, chosen % TILE]
+            selected[:, chunk] = chosen, by_shift.argmax(axis=2), by_shift.max(axis=2)
 
         parallel(work, thread_chunks(len(probes), most=64))
         return selected
 
     def descend(self, probes: Array, nodes: Array, selected: Array, rule: Descent) -> Array:
-        own = selected[1] + probes.shape[1] * np.arange(len(probes))[:, None]
+        queries = selected[1] + probes.shape[1] * np.arange(len(probes))[:, None]
         # Taking the descents tree by tree reads each tree from memory once.
         order = np.argsort(selected[0].ravel())
-        starts = np.stack([own, selected[0], selected[2]], axis=-1).reshape(-1, 3)[order]
+        starts = np.stack([queries, selected[0], selected[2]], axis=-1).reshape(-1, 3)[order]
         ends, numbers = np.empty((len(order), 4), np.int32), tuple(map(int, rule))
 
         def work(chunk: slice) -> None:

@@ -7,10 +7,10 @@ over the probe a and the gallery template b, and
 
 which has a term only where the probe changes from one column to the next. Iris codes are smooth,
 so one full sum and a short one for each further shift give every m(s) exactly. The largest,
-with limits on n taken from the masks, bounds the pair's rank_key.
+with limits on n taken from the masks, bounds the pair's rank key.
 
 The gallery tile is bit-sliced: for each position, a plane of valid zeros, then one of valid
-ones. Each row repeats `reach` columns at either end, so a shift is an offset.
+ones. Each row repeats `max_shift` columns at either end, so a shift is an offset.
 """
 
 from dataclasses import dataclass
@@ -34,22 +34,27 @@ FULL, EDGES, FLIPS = 0, 1, 2
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Where a tile keeps each bit."""
+class TileLayout:
+    """Where a tile keeps each bit: `plane_offsets` has a byte offset for each bit of a packed code.
 
-    places: Array
+    A tile has `positions` pairs of planes, and `band_rows` of its rows fit in the L2 cache.
+    """
+
+    plane_offsets: Array
     positions: int
     band_rows: int
 
     @classmethod
-    def of(cls, scoring: Scoring) -> "Layout":
+    def of(cls, scoring: Scoring) -> "TileLayout":
         geometry = scoring.geometry
         width = geometry.columns + 2 * scoring.max_shift
         column = np.arange(8 * geometry.row_bytes) ^ 7
         position = np.arange(geometry.rows)[:, None] * width + scoring.max_shift + column
         spare = geometry.rows * width
-        places = np.where(column < geometry.columns, position, spare).ravel() * POSITION
-        return cls(v.frozen(places, np.int64), spare + 1, max(1, BAND_BYTES // (width * POSITION)))
+        plane_offsets = np.where(column < geometry.columns, position, spare).ravel() * POSITION
+        return cls(
+            v.frozen(plane_offsets, np.int64), spare + 1, max(1, BAND_BYTES // (width * POSITION))
+        )
 
 
 @helper
@@ -67,17 +72,17 @@ def list_terms(
     band_rows: int,
     terms: Array,
     ends: Array,
-    cores: Array,
+    steady_masks: Array,
     scratch: Array,
 ) -> None:
     """Fill, for each probe: `terms` (3, capacity), pairs of planes to add and to subtract;
-    `ends` (3, bands + 1), the blocks of terms done after each band; and `cores`, the bits that
-    are valid at every shift.
+    `ends` (3, bands + 1), the blocks of terms done after each band; and `steady_masks`, the bits
+    that are valid at every shift.
     """
-    rows, reach, stride = codes.shape[1], len(shifts) // 2, scratch.shape[2]
-    value, places = np.empty((2, 8 * codes.shape[2] + 1), np.int64)
-    values, changed = v.address(value), v.address(places)
-    turned = v.address(scratch)
+    rows, max_shift, stride = codes.shape[1], len(shifts) // 2, scratch.shape[2]
+    value, change_columns = np.empty((2, 8 * codes.shape[2] + 1), np.int64)
+    values, changed = v.address(value), v.address(change_columns)
+    rotated = v.address(scratch)
     for probe in range(len(codes)):
         first = v.address(terms) + probe * terms.strides[0]
         full, edges, flips = first, first + terms.strides[1], first + 2 * terms.strides[1]
@@ -87,8 +92,9 @@ def list_terms(
                 for bit in range(8):
                     one, valid = (code >> (7 - bit)) & 1, (mask >> (7 - bit)) & 1
                     value[8 * byte + bit + 1] = valid * (2 * one - 1)
-            value[0], zeros = value[columns], row * (columns + 2 * reach) * POSITION
-            # Terms are always written, and kept by moving on, since branches here mispredict.
+            value[0], zeros = value[columns], row * (columns + 2 * max_shift) * POSITION
+            # A branch here would mispredict. So every term is written, and the write position
+            # advances only past those that are wanted.
             changes = 0
             for column in range(columns):
                 here = v.load_word(values + 8 * column + 8)
@@ -96,7 +102,7 @@ def list_terms(
                 full += 8 * (here & 1)
                 v.store_word(changed + 8 * changes, column)
                 changes += here != v.load_word(values + 8 * column)
-            for column in places[:changes]:
+            for column in change_columns[:changes]:
                 step = value[column] - value[column + 1]
                 v.store_word(edges, _term(zeros + column * POSITION, step))
                 v.store_word(flips, _term(zeros + column * POSITION, step))
@@ -108,62 +114,62 @@ def list_terms(
                 if row == rows - 1:
                     terms[probe, kind, used : used + BLOCK] = 0  # a plane minus itself
                     ends[probe, kind, -1] = (used + BLOCK - 1) // BLOCK
-        exact.turn(masks[probe], columns, shifts, turned, 2 * stride, scratch[-1].reshape(-1))
-        for at in range(0, cores.shape[1], BYTES):
-            core = v.splat(-1)
-            for place in range(len(shifts)):
-                core = v.both(core, v.load(turned + 2 * place * stride + at))
-            v.store(v.address(cores) + probe * cores.shape[1] + at, core)
+        exact.rotate(masks[probe], columns, shifts, rotated, 2 * stride, scratch[-1].reshape(-1))
+        for at in range(0, steady_masks.shape[1], BYTES):
+            steady = v.splat(-1)
+            for index in range(len(shifts)):
+                steady = v.both(steady, v.load(rotated + 2 * index * stride + at))
+            v.store(v.address(steady_masks) + probe * steady_masks.shape[1] + at, steady)
 
 
 @helper
-def _finish_tile(tile: int, rows: int, columns: int, reach: int) -> None:
-    """Turn code and mask planes into valid zeros and valid ones, and repeat the row ends."""
+def _finish_tile(tile: int, rows: int, columns: int, max_shift: int) -> None:
+    """Convert code and mask planes into valid zeros and valid ones, and repeat the row ends."""
     for row in range(rows):
-        first = tile + (row * (columns + 2 * reach) + reach) * POSITION
+        first = tile + (row * (columns + 2 * max_shift) + max_shift) * POSITION
         end = first + columns * POSITION
         for at in range(first, end, POSITION):
             mask = v.load(at + BYTES)
             ones = v.both(v.load(at), mask)
             v.store(at, v.differ(ones, mask))
             v.store(at + BYTES, ones)
-        v.copy(first - reach * POSITION, end - reach * POSITION, reach * POSITION)
-        v.copy(end, first, reach * POSITION)
+        v.copy(first - max_shift * POSITION, end - max_shift * POSITION, max_shift * POSITION)
+        v.copy(end, first, max_shift * POSITION)
 
 
 @helper
 def _may_reach(m: int, least: int, most: int, normalised: bool, min_key: float) -> bool:
-    """Whether m reaches the min_key for some n from `least` to `most`."""
-    lead = m * abs(m) if normalised else m
-    return lead >= min_key * (max(least, abs(m), 1) if min_key >= 0 else most)
+    """Whether the agreement m reaches `min_key` for any n from `least` to `most`."""
+    agreement = m * abs(m) if normalised else m
+    return agreement >= min_key * (max(least, abs(m), 1) if min_key >= 0 else most)
 
 
 @kernel
-def mark_tile(
+def bound_tile(
     terms: Array,
     ends: Array,
-    cores: Array,
+    steady_masks: Array,
     probe_valid: Array,
     min_keys: Array,
     codes: Array,
     masks: Array,
     gallery_valid: Array,
-    places: Array,
+    plane_offsets: Array,
     shape: tuple[int, int, int],
     normalised: bool,
     planes: Array,
     numbers: Array,
     squares: Array,
-    marks: Array,
+    candidates: Array,
     first_word: int,
 ) -> None:
-    """Set a bit of `marks` for each pair of a probe and a template that may reach its min key.
+    """Set candidates[probe][row] for each pair that may reach the probe's min key.
 
-    `min_keys` are rank_keys as plain fractions, rounded down. `numbers` is scratch for
+    `min_keys` are rank keys as plain fractions, rounded down. `numbers` is scratch for
     `GROUP * shifts + 3` numbers; the last one stays zero.
     """
-    rows, columns, reach = shape
-    bits, shifts, size = rows * columns, 2 * reach + 1, codes.shape[1]
+    rows, columns, max_shift = shape
+    bits, shifts, size = rows * columns, 2 * max_shift + 1, codes.shape[1]
     width = 1
     while 1 << width <= 2 * bits:
         width += 1
@@ -171,38 +177,38 @@ def mark_tile(
     tile, sums = v.address(planes), v.address(numbers)
     counted = sums + GROUP * shifts * number
     largest, zero = counted + number, counted + 2 * number
-    slicing.slice_tile(codes, places, tile, squares)
-    slicing.slice_tile(masks, places, tile + BYTES, squares)
-    _finish_tile(tile, rows, columns, reach)
+    slicing.slice_tile(codes, plane_offsets, tile, squares)
+    slicing.slice_tile(masks, plane_offsets, tile + BYTES, squares)
+    _finish_tile(tile, rows, columns, max_shift)
     lanes = np.empty(64, np.int64)
     for first in range(0, len(terms), GROUP):
         group = range(first, min(first + GROUP, len(terms)))
         # Each complemented plane adds one too many; `bits` keeps the running sum positive.
         for probe in group:
-            own = sums + (probe - first) * shifts * number
-            slicing.fill(own, width, bits - BLOCK // 2 * ends[probe, FULL, -1])
+            running = sums + (probe - first) * shifts * number
+            slicing.fill(running, width, bits - BLOCK // 2 * ends[probe, FULL, -1])
             excess = BLOCK // 2 * (ends[probe, EDGES, -1] + 2 * ends[probe, FLIPS, -1])
             for step in range(1, shifts):
-                slicing.fill(own + step * number, width, -excess)
+                slicing.fill(running + step * number, width, -excess)
         for band in range(ends.shape[2] - 1):
             for probe in group:
                 for kind in range(3):
                     listed = v.address(terms) + (3 * probe + kind) * terms.strides[1]
                     weight, last = kind >> 1, ends[probe, kind, band + 1]
-                    own = sums + ((probe - first) * shifts + (kind != FULL)) * number
+                    running = sums + ((probe - first) * shifts + (kind != FULL)) * number
                     for block in range(ends[probe, kind, band], last, MAX_BLOCKS):
                         length = BLOCK * min(MAX_BLOCKS, last - block)
                         offsets = listed + 4 * BLOCK * block
                         for step in range(1 if kind == FULL else shifts - 1):
                             slicing.count(tile + step * POSITION, offsets, length, zero, counted)
-                            target = own + step * number + weight * BYTES
+                            target = running + step * number + weight * BYTES
                             slicing.accumulate(target, counted, width - weight)
         for probe in group:
-            own = sums + (probe - first) * shifts * number
-            v.copy(largest, own, width * BYTES)
+            running = sums + (probe - first) * shifts * number
+            v.copy(largest, running, width * BYTES)
             for step in range(1, shifts):
-                slicing.accumulate(own, own + step * number, width)
-                slicing.keep_larger(largest, own, width)
+                slicing.accumulate(running, running + step * number, width)
+                slicing.keep_larger(largest, running, width)
             valid, min_key = probe_valid[probe], min_keys[probe]
             for word in range((len(codes) + 63) // 64):
                 lanes[:] = -bits
@@ -210,20 +216,21 @@ def mark_tile(
                     value = v.load_word(largest + plane * BYTES + 8 * word)
                     for lane in range(64):
                         lanes[lane] += ((value >> lane) & 1) << plane
-                others, passed = gallery_valid[64 * word : 64 * word + 64], 0
-                for lane in range(len(others)):
-                    least, most = valid + others[lane] - bits, min(valid, others[lane])
+                row_valid, passed = gallery_valid[64 * word : 64 * word + 64], 0
+                for lane in range(len(row_valid)):
+                    least, most = valid + row_valid[lane] - bits, min(valid, row_valid[lane])
                     passed |= int(_may_reach(lanes[lane], least, most, normalised, min_key)) << lane
-                left = passed
-                while left:
-                    # Two heavy masks need not overlap at all, going by their sizes. Count instead.
-                    lane = v.trailing_zeros(left)
-                    left &= left - 1
-                    core = v.address(cores) + probe * cores.shape[1]
+                unchecked = passed
+                while unchecked:
+                    # The masks' sizes alone allow two heavy masks to share nothing, which lets
+                    # the pair pass. Count the bits that they really share, and test again.
+                    lane = v.trailing_zeros(unchecked)
+                    unchecked &= unchecked - 1
+                    steady = v.address(steady_masks) + probe * steady_masks.shape[1]
                     mask, shared = v.address(masks) + (64 * word + lane) * size, v.splat(0)
                     for at in range(0, size - BYTES + 1, BYTES):
-                        both = v.both(v.load(core + at), v.load(mask + at))
+                        both = v.both(v.load(steady + at), v.load(mask + at))
                         shared = v.add(shared, v.count_ones(both))
                     if not _may_reach(lanes[lane], v.total(shared), valid, normalised, min_key):
                         passed ^= 1 << lane
-                marks[probe, first_word + word] = passed
+                candidates[probe, first_word + word] = passed

@@ -26,8 +26,8 @@ def _byte_at(row: Array, columns: int, column: int) -> int:
 
 
 @helper
-def turn(bits: Array, columns: int, shifts: Array, out: int, stride: int, wrapped: Array) -> None:
-    """Write the packed rows `bits`, rotated by each shift, at `out + place * stride`.
+def rotate(bits: Array, columns: int, shifts: Array, out: int, stride: int, wrapped: Array) -> None:
+    """Write the packed rows `bits`, rotated by each shift, at `out + index * stride`.
 
     Bits that pad a row come out arbitrary, and up to a vector past the last row is overwritten.
     `wrapped` is scratch for one row with its ends repeated, and two vectors more.
@@ -44,15 +44,15 @@ def turn(bits: Array, columns: int, shifts: Array, out: int, stride: int, wrappe
             wrapped[byte] = _byte_at(line, columns, 8 * (byte - margin) % columns)
         for byte in range(whole, row_bytes + margin + 1):
             wrapped[margin + byte] = _byte_at(line, columns, 8 * byte % columns)
-        for place in range(len(shifts)):
-            first = 8 * margin - shifts[place]
+        for index in range(len(shifts)):
+            first = 8 * margin - shifts[index]
             up, down = v.splat(first & 7), v.splat(8 - (first & 7))
             upper = v.splat(((0xFF << (first & 7)) & 0xFF) * 0x0101010101010101)
             for byte in range(0, row_bytes, BYTES):
                 high = v.shift_left(v.load(source + (first >> 3) + byte), up)
                 low = v.shift_right(v.load(source + (first >> 3) + byte + 1), down)
                 merged = v.differ(low, v.both(upper, v.differ(low, high)))
-                v.store(out + place * stride + row * row_bytes + byte, merged)
+                v.store(out + index * stride + row * row_bytes + byte, merged)
 
 
 @helper
@@ -90,58 +90,58 @@ def score_pairs(
     scratch: Array,
     out: Array,
 ) -> int:
-    """Write the pairs that reach their probe's min_key to the columns of `out`; return how many.
+    """Write the pairs that reach their probe's min key to the columns of `out`; return how many.
 
     `scratch` is zeroed uint8 (len(shifts) + TOGETHER + 1, 2, padded code bytes).
     """
     size, stride = codes.shape[1] * codes.shape[2], scratch.shape[2]
-    turned = v.address(scratch)
-    others = turned + 2 * len(shifts) * stride
+    rotated = v.address(scratch)
+    gathered = rotated + 2 * len(shifts) * stride
     wrapped = scratch[-1].reshape(-1)
     best = np.empty((TOGETHER, 4), np.int64)
     kept, first, current = 0, 0, -1
     while first < pairs.shape[1]:
         probe = pairs[0, first]
         if probe != current:
-            turn(probe_codes[probe], columns, shifts, turned, 2 * stride, wrapped)
-            turn(probe_masks[probe], columns, shifts, turned + stride, 2 * stride, wrapped)
+            rotate(probe_codes[probe], columns, shifts, rotated, 2 * stride, wrapped)
+            rotate(probe_masks[probe], columns, shifts, rotated + stride, 2 * stride, wrapped)
             current = probe
         taken = 0
         while taken < min(TOGETHER, pairs.shape[1] - first) and pairs[0, first + taken] == probe:
             start = np.int64(pairs[1, first + taken]) * size
-            v.copy(others + 2 * taken * stride, v.address(codes) + start, size)
-            v.copy(others + (2 * taken + 1) * stride, v.address(masks) + start, size)
+            v.copy(gathered + 2 * taken * stride, v.address(codes) + start, size)
+            v.copy(gathered + (2 * taken + 1) * stride, v.address(masks) + start, size)
             best[taken, 1] = 0
             taken += 1
-        for place in range(len(shifts)):
-            own = turned + 2 * place * stride
+        for index in range(len(shifts)):
+            query = rotated + 2 * index * stride
             # The next templates arrive from memory while these are counted.
             for ahead in range(first + taken, min(first + taken + TOGETHER, pairs.shape[1])):
                 start = np.int64(pairs[1, ahead]) * size
-                for at in range(start + 64 * place, start + size, 64 * len(shifts)):
+                for at in range(start + 64 * index, start + size, 64 * len(shifts)):
                     v.prefetch(v.address(codes) + at)
                     v.prefetch(v.address(masks) + at)
             a = b = c = d = (v.splat(0), v.splat(0))
             if taken > 2:
                 for at in range(0, size, BYTES):
-                    code, mask = v.load(own + at), v.load(own + stride + at)
-                    a = _counts(a, code, mask, others + at, stride)
-                    b = _counts(b, code, mask, others + 2 * stride + at, stride)
-                    c = _counts(c, code, mask, others + 4 * stride + at, stride)
-                    d = _counts(d, code, mask, others + 6 * stride + at, stride)
+                    code, mask = v.load(query + at), v.load(query + stride + at)
+                    a = _counts(a, code, mask, gathered + at, stride)
+                    b = _counts(b, code, mask, gathered + 2 * stride + at, stride)
+                    c = _counts(c, code, mask, gathered + 4 * stride + at, stride)
+                    d = _counts(d, code, mask, gathered + 6 * stride + at, stride)
             else:
                 for at in range(0, size, BYTES):
-                    code, mask = v.load(own + at), v.load(own + stride + at)
-                    a = _counts(a, code, mask, others + at, stride)
-                    b = _counts(b, code, mask, others + 2 * stride + at, stride)
+                    code, mask = v.load(query + at), v.load(query + stride + at)
+                    a = _counts(a, code, mask, gathered + at, stride)
+                    b = _counts(b, code, mask, gathered + 2 * stride + at, stride)
             sums = (_total(a), _total(b), _total(c), _total(d))
             for k in range(taken):
                 differing, valid = sums[k] >> 32, sums[k] & 0xFFFFFFFF
                 m = valid - 2 * differing
-                lead = m * abs(m) if normalised else m
-                if valid and (best[k, 1] == 0 or lead * best[k, 1] > best[k, 3] * valid):
+                agreement = m * abs(m) if normalised else m
+                if valid and (best[k, 1] == 0 or agreement * best[k, 1] > best[k, 3] * valid):
                     best[k, 0], best[k, 1] = differing, valid
-                    best[k, 2], best[k, 3] = shifts[place], lead
+                    best[k, 2], best[k, 3] = shifts[index], agreement
         for k in range(taken):
             if best[k, 1] and rank_key(best[k, 0], best[k, 1], normalised) >= min_keys[probe]:
                 out[0, kept], out[1, kept] = probe, pairs[1, first + k]

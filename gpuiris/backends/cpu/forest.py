@@ -62,9 +62,9 @@ def transform(
     blocks = (columns + width - 1) // width
     values, valid = np.empty((2, 8 * codes.shape[2]), np.uint32)
     block_of = np.empty((len(shifts), columns), np.uint32)
-    for place in range(len(shifts)):
+    for index in range(len(shifts)):
         for column in range(columns):
-            block_of[place, column] = (column + shifts[place]) % columns // width
+            block_of[index, column] = (column + shifts[index]) % columns // width
     for template in range(len(codes)):
         for band in range(len(bands)):
             values[:], valid[:] = 0, 0
@@ -79,12 +79,12 @@ def transform(
                 value = values[column]
                 extreme = not extremes and (value == 0 or value == (1 << height) - 1)
                 bit = np.uint32(2 * valid[column] >= height and not extreme) << (value & 31)
-                for place in range(len(shifts)):
-                    nodes[template, place, value >> 5, band * blocks + block_of[place, column]] |= (
+                for index in range(len(shifts)):
+                    nodes[template, index, value >> 5, band * blocks + block_of[index, column]] |= (
                         bit
                     )
-        for place in range(len(shifts)):
-            node = v.address(nodes) + (template * len(shifts) + place) * nodes.strides[1]
+        for index in range(len(shifts)):
+            node = v.address(nodes) + (template * len(shifts) + index) * nodes.strides[1]
             row_bytes = 4 * nodes.shape[3]
             for group in range(node, node + row_bytes, BYTES):
                 sizes = v.splat(0)
@@ -102,17 +102,17 @@ def descend(probes: Array, nodes: Array, starts: Array, rule: tuple[int, ...], e
     size, leaves = (words + 1) * row_bytes, nodes.shape[1] // 2 + 1
     quick, ordered, enough, leap = rule
     for i in range(len(starts)):
-        own, tree = v.address(probes) + starts[i, 0] * size, starts[i, 1] * nodes.shape[1]
+        query, tree = v.address(probes) + starts[i, 0] * size, starts[i, 1] * nodes.shape[1]
         node, similarity, compared, gain = 1, starts[i, 2], 0, 0
         while 0 < node < leaves and similarity < enough and gain < leap:
             child, before = v.address(nodes) + (tree + 2 * node - 2) * size, similarity
-            hasty = quick and before != UNKNOWN_SIMILARITY
-            node, similarity = 2 * node, similarity_of(own, child, words, row_bytes)
+            quick_step = quick and before != UNKNOWN_SIMILARITY
+            node, similarity = 2 * node, similarity_of(query, child, words, row_bytes)
             compared += 1
-            if not hasty or similarity < before:
-                right = similarity_of(own, child + size, words, row_bytes)
+            if not quick_step or similarity < before:
+                right = similarity_of(query, child + size, words, row_bytes)
                 compared += 1
-                if hasty or right > similarity:
+                if quick_step or right > similarity:
                     node, similarity = node + 1, right
             if before != UNKNOWN_SIMILARITY:
                 gain = max(gain, similarity - before)

@@ -33,13 +33,15 @@ def _count(builder: Any, counts: Any, address: Any, bit: Any) -> Any:
 
 
 @primitive(types.none, v.word, v.word, v.word, types.float32)
-def _add_ratios(builder: Any, sums: Any, counts: Any, sizes: Any, own_size: Any) -> None:
-    """int32 `sums` += byte `counts` / (float32 `sizes` + `own_size`), for a tile."""
+def _add_ratios(builder: Any, sums: Any, counts: Any, sizes: Any, probe_size: Any) -> None:
+    """int32 `sums` += byte `counts` / (float32 `sizes` + `probe_size`), for a tile."""
     narrow, whole, real = (ir.VectorType(kind, _QUARTER) for kind in (_I8, _I32, _F32))
-    own = v.emit_splat(builder, own_size, _QUARTER)
+    probe_sizes = v.emit_splat(builder, probe_size, _QUARTER)
     for first in range(0, TILE, _QUARTER):
         common = v.emit_load(builder, builder.add(counts, I64(first)), narrow)
-        size = builder.fadd(v.emit_load(builder, builder.add(sizes, I64(4 * first)), real), own)
+        size = builder.fadd(
+            v.emit_load(builder, builder.add(sizes, I64(4 * first)), real), probe_sizes
+        )
         ratios = builder.fdiv(builder.sitofp(builder.zext(common, whole), real), size)
         target = builder.add(sums, I64(4 * first))
         total = builder.add(v.emit_load(builder, target, whole), builder.fptosi(ratios, whole))
@@ -52,8 +54,12 @@ def tile_shape(roots: Array) -> tuple[int, int, int]:
 
 
 @kernel
-def lay_tile(roots: Array, tile: Array) -> None:
-    """Sizes are divided by the scale, a power of two, which leaves each ratio exactly the same."""
+def transpose_tile(roots: Array, tile: Array) -> None:
+    """Fill a tile from up to `TILE` roots.
+
+    Sizes are stored divided by the similarity's scale. That is a power of two, so every ratio
+    stays exactly the same.
+    """
     words = roots.shape[1] - 1
     for column in range(roots.shape[2]):
         sizes = tile[column, 4 * words :].reshape(-1).view(np.float32)
@@ -80,12 +86,12 @@ def score_tiles(nodes: Array, tiles: Array, scores: Array) -> None:
         for node in range(len(nodes)):
             for column in range(group, group + FILTER_GROUP):
                 for word in range(words):
-                    left = np.int64(nodes[node, word, column])
-                    while left:
-                        bit = v.trailing_zeros(left)
+                    remaining = np.int64(nodes[node, word, column])
+                    while remaining:
+                        bit = v.trailing_zeros(remaining)
                         bits[at, 0] = (4 * word + (bit >> 3)) * TILE
                         bits[at, 1] = 1 << (bit & 7)
-                        left &= left - 1
+                        remaining &= remaining - 1
                         at += 1
     for tile in range(len(tiles)):
         at = 0
@@ -96,16 +102,18 @@ def score_tiles(nodes: Array, tiles: Array, scores: Array) -> None:
                     size = nodes[node, words, column]
                     if not size:
                         continue
-                    own = v.address(tiles) + tile * tiles.strides[0] + column * tiles.strides[1]
+                    filter_rows = (
+                        v.address(tiles) + tile * tiles.strides[0] + column * tiles.strides[1]
+                    )
                     a = b = c = d = v.splat(0)
                     for i in range(at, at + size):
-                        row, bit = own + bits[np.uint64(i), 0], bits[np.uint64(i), 1]
+                        row, bit = filter_rows + bits[np.uint64(i), 0], bits[np.uint64(i), 1]
                         a, b = _count(a, row, bit), _count(b, row + BYTES, bit)
                         c, d = _count(c, row + 2 * BYTES, bit), _count(d, row + 3 * BYTES, bit)
                     at += size
-                    for place, common in enumerate((a, b, c, d)):
-                        v.store(v.address(counts) + place * BYTES, common)
-                    sizes = own + 4 * words * TILE
+                    for part, common in enumerate((a, b, c, d)):
+                        v.store(v.address(counts) + part * BYTES, common)
+                    sizes = filter_rows + 4 * words * TILE
                     _add_ratios(sums, v.address(counts), sizes, size / SIMILARITY_SCALE)
 
 
@@ -116,5 +124,7 @@ def score_each(nodes: Array, roots: Array, scores: Array) -> None:
     size = (words + 1) * row_bytes
     for root in range(len(roots)):
         for node in range(len(nodes)):
-            own, theirs = v.address(nodes) + node * size, v.address(roots) + root * size
-            scores[root // TILE, node, root % TILE] = similarity_of(own, theirs, words, row_bytes)
+            probe_node, root_node = v.address(nodes) + node * size, v.address(roots) + root * size
+            scores[root // TILE, node, root % TILE] = similarity_of(
+                probe_node, root_node, words, row_bytes
+            )

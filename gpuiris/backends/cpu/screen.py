@@ -158,7 +158,7 @@ def screen_run(
                 v.address(numbers),
                 marks[:, tile * WORDS :],
             )
-        listed = slicing.marked_pairs(marks[: last - first])
+        listed = slicing.candidate_pairs(marks[: last - first])
         if count + listed.shape[1] > len(found):
             room = np.empty((count + listed.shape[1], 3), np.int32)
             found = np.concatenate((found[:count], room))

@@ -48,8 +48,8 @@ def _add_block(builder: Any, base: Any, offsets: Any, size: int, slots: list[Any
     """Add `size` planes, a power of two, to the number in `slots`."""
     sums = [builder.load(slot) for slot in slots]
 
-    def two_planes(place: int) -> list[Any]:
-        pair = v.emit_load(builder, builder.add(offsets, I64(4 * place)), I64)
+    def two_planes(term: int) -> list[Any]:
+        pair = v.emit_load(builder, builder.add(offsets, I64(4 * term)), I64)
         halves = builder.and_(pair, I64(0xFFFFFFFF)), builder.lshr(pair, I64(32))
         return [v.emit_load(builder, builder.add(base, offset)) for offset in halves]
 
@@ -78,18 +78,18 @@ def count(builder: Any, base: Any, offsets: Any, terms: Any, start: Any, out: An
     """Store at `out` the number at `start` plus a signed sum of planes, in `COUNT_PLANES` bits.
 
     `offsets` addresses uint32 byte offsets from `base`: `terms` of them, a multiple of `SHORT`.
-    The planes at even places are added, and the complements of those at odd places.
+    Terms 0, 2, 4, ... add their plane, and terms 1, 3, 5, ... add its complement.
     """
-    places = [I64(plane * BYTES) for plane in range(COUNT_PLANES)]
-    slots = [cgutils.alloca_once(builder, REGISTER) for _ in places]
-    for slot, place in zip(slots, places, strict=True):
-        builder.store(v.emit_load(builder, builder.add(start, place)), slot)
+    plane_starts = [I64(plane * BYTES) for plane in range(COUNT_PLANES)]
+    slots = [cgutils.alloca_once(builder, REGISTER) for _ in plane_starts]
+    for slot, offset in zip(slots, plane_starts, strict=True):
+        builder.store(v.emit_load(builder, builder.add(start, offset)), slot)
     whole = builder.and_(terms, I64(-BLOCK))
     for first, stop, size in ((I64(0), whole, BLOCK), (whole, terms, SHORT)):
         with cgutils.for_range_slice(builder, first, stop, I64(size)) as (term, _):
             _add_block(builder, base, builder.add(offsets, builder.mul(term, I64(4))), size, slots)
-    for slot, place in zip(slots, places, strict=True):
-        v.emit_store(builder, builder.add(out, place), builder.load(slot))
+    for slot, offset in zip(slots, plane_starts, strict=True):
+        v.emit_store(builder, builder.add(out, offset), builder.load(slot))
 
 
 @helper
@@ -97,8 +97,8 @@ def exceeds(number: int, limit: int) -> v.Vector:
     """The lanes in which a count is above `limit`, which is from -1 to below 2^COUNT_PLANES."""
     above = v.splat(limit >> 63)
     for plane in range(COUNT_PLANES):
-        own, clear = v.load(number + plane * BYTES), v.splat((max(limit, 0) >> plane & 1) - 1)
-        above = v.either(v.both(own, clear), v.both(above, v.either(own, clear)))
+        bit, clear = v.load(number + plane * BYTES), v.splat((max(limit, 0) >> plane & 1) - 1)
+        above = v.either(v.both(bit, clear), v.both(above, v.either(bit, clear)))
     return above
 
 
@@ -113,10 +113,10 @@ def fill(number: int, planes: int, value: int) -> None:
 def accumulate(number: int, addend: int, planes: int) -> None:
     """number += addend, modulo 2^planes."""
     carry = v.splat(0)
-    for place in range(0, planes * BYTES, BYTES):
-        a, b = v.load(number + place), v.load(addend + place)
+    for offset in range(0, planes * BYTES, BYTES):
+        a, b = v.load(number + offset), v.load(addend + offset)
         odd = v.differ(a, b)
-        v.store(number + place, v.differ(odd, carry))
+        v.store(number + offset, v.differ(odd, carry))
         carry = v.either(v.both(a, b), v.both(odd, carry))
 
 
@@ -124,13 +124,13 @@ def accumulate(number: int, addend: int, planes: int) -> None:
 def keep_larger(number: int, other: int, planes: int) -> None:
     """number = max(number, other), lane by lane."""
     larger = v.splat(0)
-    for place in range(0, planes * BYTES, BYTES):
-        b = v.load(other + place)
-        decides = v.differ(v.load(number + place), b)
+    for offset in range(0, planes * BYTES, BYTES):
+        b = v.load(other + offset)
+        decides = v.differ(v.load(number + offset), b)
         larger = v.differ(larger, v.both(decides, v.differ(larger, b)))
-    for place in range(0, planes * BYTES, BYTES):
-        a = v.load(number + place)
-        v.store(number + place, v.differ(a, v.both(larger, v.differ(a, v.load(other + place)))))
+    for offset in range(0, planes * BYTES, BYTES):
+        a = v.load(number + offset)
+        v.store(number + offset, v.differ(a, v.both(larger, v.differ(a, v.load(other + offset)))))
 
 
 @helper
@@ -150,11 +150,12 @@ def _transpose(square: int) -> None:
 
 
 @helper
-def slice_tile(rows: Array, places: Array, planes: int, squares: Array) -> None:
-    """Turn up to `LANES` byte rows into planes; lanes without a row become zero.
+def slice_tile(rows: Array, plane_offsets: Array, planes: int, squares: Array) -> None:
+    """Transpose up to `LANES` byte rows into planes; lanes without a row become zero.
 
-    Bit i of byte j goes to the byte offset `places[8 * j + i]` from `planes`. `squares` is
-    scratch, int64 (8, 65, WORDS); the 65th vector keeps the squares out of one cache set.
+    Bit i of byte j goes to the byte offset `plane_offsets[8 * j + i]` from `planes`.
+    `squares` is scratch, int64 (8, 65, WORDS); the 65th vector keeps the squares out of one
+    cache set.
     """
     row_bytes = rows.shape[1]
     for line in range(0, row_bytes, 64):
@@ -172,21 +173,23 @@ def slice_tile(rows: Array, places: Array, planes: int, squares: Array) -> None:
             square = v.address(squares) + word * 65 * BYTES
             _transpose(square)
             for bit in range(min(64, 8 * (size - 8 * word))):
-                v.store(planes + places[8 * line + 64 * word + bit], v.load(square + bit * BYTES))
+                v.store(
+                    planes + plane_offsets[8 * line + 64 * word + bit], v.load(square + bit * BYTES)
+                )
 
 
 @kernel
-def marked_pairs(marks: Array) -> Array:
+def candidate_pairs(candidates: Array) -> Array:
     """The row and the bit number of each set bit of an int64 matrix, as int32 (2, count)."""
     found = 0
-    for row in range(marks.shape[0]):
-        for word in range(marks.shape[1]):
-            found += v.word_ones(marks[row, word])
+    for row in range(candidates.shape[0]):
+        for word in range(candidates.shape[1]):
+            found += v.word_ones(candidates[row, word])
     pairs = np.empty((2, found), np.int32)
     found = 0
-    for row in range(marks.shape[0]):
-        for word in range(marks.shape[1]):
-            bits = marks[row, word]
+    for row in range(candidates.shape[0]):
+        for word in range(candidates.shape[1]):
+            bits = candidates[row, word]
             while bits:
                 pairs[0, found], pairs[1, found] = row, 64 * word + v.trailing_zeros(bits)
                 bits &= bits - 1

@@ -6,10 +6,13 @@ and nothing is bounds-checked, so a caller must hold a reference to the array th
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+import xxhash
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -47,9 +50,26 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, kind, REGISTER)
 
 
+def _source_digest() -> str:
+    """Of every file that a kernel can take code or a constant from."""
+    package = Path(__file__).parents[2]
+    files = [*package.glob("backends/cpu/*.py"), *package.glob("core/*.py")]
+    files.append(package / "backends" / "protocol.py")
+    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in sorted(files)))
+
+
+_SOURCE_DIGEST = _source_digest()
+
+
 def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Compile on first use, without the GIL, and keep the machine code on disk."""
-    return cast(Callable[..., Result], numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
+    """Compile on first use, without the GIL, and keep the machine code on disk if possible."""
+    # Numba checks only a kernel's own file before it uses cached code, and would miss a change to
+    # a helper in another file. It names the cache after the function, so the name holds a digest.
+    function.__qualname__ += f"_{_SOURCE_DIGEST}"
+    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):  # no cache folder is writable, so each process compiles anew
+        compiled.enable_caching()
+    return cast(Callable[..., Result], compiled)
 
 
 def helper(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -89,20 +89,25 @@ class Bloom(Method, Transform):
         given.setdefault("extremes", int(height < 3))  # else little or nothing would be left
         if trees := given.pop("trees", 0):
             given["leaves"] = max(2, 1 << (-(-size // trees) - 1).bit_length())
-        own = cls(**given)
-        if height > geometry.rows or own.bands * blocks > MAX_FILTERS or own.leaves.bit_count() > 1:
+        method = cls(**given)
+        if (
+            height > geometry.rows
+            or method.bands * blocks > MAX_FILTERS
+            or method.leaves.bit_count() > 1
+        ):
             raise InputError(
                 f"bloom needs a height of at most {geometry.rows}, the templates' rows; at most "
                 f"{MAX_FILTERS} filters; and a power of two for leaves."
             )
-        needed = 8 * math.prod(own.shape(geometry).node_shape) * max(size, own.leaves)
+        needed = 8 * math.prod(method.shape(geometry).node_shape) * max(size, method.leaves)
         if needed > MAX_FOREST_BYTES:
             raise InputError(
                 f"These filters would take {needed >> 30} GiB for one segment. "
                 "Choose a smaller height or a larger width."
             )
         return replace(
-            own, leaves=own.leaves or model.most_leaves(height, own.mean_size(sample, backend))
+            method,
+            leaves=method.leaves or model.most_leaves(height, method.mean_size(sample, backend)),
         )
 
     @property
@@ -120,14 +125,14 @@ class Bloom(Method, Transform):
         return forest | {"weights": weights}
 
     def shifts(self, scoring: Scoring) -> Array:
-        """Filters absorb only turns that are small beside a block, so a probe is tried at enough
-        shifts to leave at most a third of one."""
+        """Filters absorb only a rotation that is small beside a block, so a probe is tried at
+        enough shifts to leave at most a third of one."""
         step = 2 * (self.width // 3) + 1
         shifts = step * scoring.shifts[: 2 * ((scoring.max_shift + step // 2) // step) + 1]
         return np.clip(shifts, -scoring.max_shift, scoring.max_shift) if self.turns else UNSHIFTED
 
     def descended(self, trees: int, least: int = 0) -> int:
-        """How many of `trees`."""
+        """How many of a segment's `trees` a probe descends."""
         usual = max(MIN_TREES, MIN_LEAVES // self.leaves, math.ceil(self.share * trees))
         return min(trees, max(least, self.selected or usual))
 
@@ -159,8 +164,8 @@ class Bloom(Method, Transform):
         for chunk in chunks(count, 1 if self.first else count):
             active = np.flatnonzero(~done)
             starts = selected[:, active, chunk]
-            own = probes if len(active) == len(probes) else probes[active]
-            node, similarity, steps, gain = backend.descend(own, nodes, starts, rule)
+            active_probes = probes if len(active) == len(probes) else probes[active]
+            node, similarity, steps, gain = backend.descend(active_probes, nodes, starts, rule)
             compared[active] += steps.sum(axis=1)
             columns = (starts[0], node, similarity, gain)
             tree, node, similarity, gain = (column.ravel() for column in columns)
@@ -178,7 +183,7 @@ class Bloom(Method, Transform):
         count, weights = self.descended(trees, batch.goal.top or 0), forest.read("weights")[:trees]
         # Probes that are not the gallery's own records count as coming after all its rows.
         start = rows if batch.enrolled_at is None else batch.enrolled_at - segment.first
-        own_rows = start + np.arange(len(prepared))
+        probe_rows = start + np.arange(len(prepared))
         done, found = np.zeros(len(prepared), bool), []
         for ends in self.rounds(batch.backend, prepared, forest.read, weights, count, done):
             batch.spend("node_comparisons", ends.compared, bits)
@@ -186,15 +191,15 @@ class Bloom(Method, Transform):
             real = (ends.node >= leaves) & (reached < rows)
             found.append(batch.score(segment, ends.probe[real], reached[real]))
             matched = found[-1][batch.goal.matches(found[-1])]
-            done[matched.probe[matched.gallery < own_rows[matched.probe]]] = True
+            done[matched.probe[matched.gallery < probe_rows[matched.probe]]] = True
         hits = Hits.join(found)
         matched = hits[batch.goal.matches(hits)]
 
         # A descent yields one leaf, which hides any other mate in that tree, and a probe that is
         # itself enrolled descends to its own leaf. So all the leaves of such trees are scored.
-        enrolled = np.flatnonzero(own_rows < rows)
+        enrolled = np.flatnonzero(probe_rows < rows)
         probes = np.concatenate([matched.probe, enrolled])
-        opened = np.concatenate([matched.gallery, own_rows[enrolled]]) // leaves
+        opened = np.concatenate([matched.gallery, probe_rows[enrolled]]) // leaves
         others = (opened * leaves)[:, None] + np.arange(leaves)
         found.append(
             batch.score(segment, probes[np.nonzero(others < rows)[0]], others[others < rows])

@@ -27,9 +27,10 @@ def unweighted(trees: int) -> Array:
 
 
 def root_weights(backend: Backend, impostors: Array, roots: Array) -> Array:
-    """Weights that make each root as like `impostors` as any other, up to a factor of two.
+    """Weights, from a half to two, under which `impostors` find all roots equally similar.
 
-    A root of heavily masked records is unlike everything, and its own eyes would never choose it.
+    A root of heavily masked records has a low similarity to every probe. Without a weight, even
+    the mates of its records would never select it.
     """
     seen = similarities(backend, impostors, roots) + 1.0
     usual = np.median(seen / np.median(seen, axis=1, keepdims=True), axis=0)
@@ -81,9 +82,9 @@ class Transform:
         if self.reorder > 1:
             order = np.argsort(np.arange(codes.shape[1]) % self.reorder, kind="stable")
             codes, masks = codes[:, order], masks[:, order]
-        own = Templates(codes, masks, columns)
+        arranged = Templates(codes, masks, columns)
         return backend.bloom_filters(
-            _voted(own) if self.vote else own, self.shape(own.geometry), shifts
+            _voted(arranged) if self.vote else arranged, self.shape(arranged.geometry), shifts
         )
 
     def mean_size(self, sample: Templates, backend: Backend) -> float:
@@ -104,10 +105,10 @@ def empty_forest(size: int, leaves: int, shape: FilterShape) -> dict[str, Array]
 def insert(forest: dict[str, Array], first: int, filters: Array) -> None:
     """Make `filters` the leaves from number `first` on, and renew only the nodes above them."""
     nodes, width = forest["nodes"], forest["nodes"].shape[1] // 2 + 1
-    places = np.arange(first, first + len(filters))
+    indexes = np.arange(first, first + len(filters))
     while width > 1:
-        nodes[places // width, width - 2 + places % width] = filters
-        places = np.unique(places // 2)
-        trees, left = 2 * places // width, width - 2 + 2 * places % width
+        nodes[indexes // width, width - 2 + indexes % width] = filters
+        indexes = np.unique(indexes // 2)
+        trees, left = 2 * indexes // width, width - 2 + 2 * indexes % width
         filters, width = union(nodes[trees, left], nodes[trees, left + 1]), width // 2
-    forest["roots"][places] = filters
+    forest["roots"][indexes] = filters

@@ -1,0 +1,63 @@
+"""Imports CuPy, and says how to install the build of it that fits the machine's driver."""
+
+import ctypes
+import os
+import tempfile
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from gpuiris.core.errors import BackendError
+
+# The extra that installs CuPy for each major version of CUDA, the newest first.
+EXTRAS = {13: "cuda", 12: "cuda12"}
+CUDA_13_FROM_ARCHITECTURE = 75
+_MAJOR_CAPABILITY, _MINOR_CAPABILITY = 75, 76  # values of CUdevice_attribute
+
+
+def driver_facts() -> tuple[int, int] | None:
+    """The newest major version of CUDA that the driver runs, and the first card's architecture
+    (90 for sm_90). None without a driver or a card."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version, major, minor = (ctypes.c_int() for _ in range(3))
+    failed = (
+        driver.cuInit(0)
+        or driver.cuDriverGetVersion(ctypes.byref(version))
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR_CAPABILITY, 0)
+        or driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR_CAPABILITY, 0)
+    )
+    return None if failed else (version.value // 1000, 10 * major.value + minor.value)
+
+
+def installation_advice() -> str:
+    facts = driver_facts()
+    if facts is None:
+        return "no NVIDIA driver with a GPU was found"
+    version, architecture = facts
+    usable = min(version, 13 if architecture >= CUDA_13_FROM_ARCHITECTURE else 12)
+    if usable not in EXTRAS:
+        return f"the driver supports only CUDA {version}; update it to one for CUDA 12 or later"
+    return f"this driver and GPU need gpuiris's `{EXTRAS[usable]}` extra"
+
+
+@cache
+def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
+    """A private folder that lasts as long as the process."""
+    return tempfile.TemporaryDirectory(prefix="gpuiris-kernels-")
+
+
+def import_cupy() -> Any:
+    """CuPy, with a cache folder that it can write to. It creates that folder on import."""
+    if "CUPY_CACHE_DIR" not in os.environ:
+        usual = Path(os.path.expanduser("~/.cupy/kernel_cache"))  # noqa: PTH111 (may have no home)
+        existing = next(folder for folder in (usual, *usual.parents) if os.access(folder, os.F_OK))
+        if not usual.is_absolute() or not os.access(existing, os.W_OK):
+            os.environ["CUPY_CACHE_DIR"] = _temporary_cache().name
+    try:
+        return import_module("cupy")
+    except ModuleNotFoundError:
+        raise BackendError("CuPy is not installed") from None
