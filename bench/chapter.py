@@ -3,6 +3,8 @@
 import argparse
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,8 @@ from gpuiris.core.templates import Templates
 from gpuiris.evaluation.workload import pays_from
 from gpuiris.methods import METHODS
 from gpuiris.methods.shortlist import Shortlist
+from gpuiris.search.runners import find_hits
 from gpuiris.search.setup import Setup
-from gpuiris.search.tasks import ProbeRange, search_segments
 
 PARAMETERS: dict[str, list[str]] = {
     "beacon": [f"collisions={n}" for n in (0, 1, 2, 3, 4)]
@@ -42,7 +44,7 @@ def separation(record: Record, name: str, labelled: Any, **options: Any) -> None
         for method, parameters in PARAMETERS.items()
         for parameter in parameters
     ]
-    results = gpuiris.evaluate(labelled, methods=methods, **options)
+    results = gpuiris.evaluate(labelled, methods=methods, splits=1, **options)
     codes = results["verification"]["codes"]
     record.add(set=name, split=results["split"], eer=codes["eer"], d_prime=codes["d_prime"])
     for result in results["methods"][1:]:
@@ -50,19 +52,38 @@ def separation(record: Record, name: str, labelled: Any, **options: Any) -> None
         record.add(set=name, method=result["method"], label=result["label"], **rates)
 
 
-def _seconds(work: Any, *arguments: Any) -> float:
-    """For each probe, after a pass that warms up."""
-    work(*arguments)
+def _seconds_per_probe(work: Callable[[], object]) -> float:
+    """After a pass that warms up."""
+    work()
     started = time.perf_counter()
-    work(*arguments)
+    work()
     return (time.perf_counter() - started) / PROBES
 
 
-def _crossing(own: list[float], baseline: list[float]) -> dict[str, Any]:
-    curves = [
-        [{"enrolled": n, "x": x} for n, x in zip(SIZES, c, strict=True)] for c in (own, baseline)
-    ]
-    return pays_from(curves[0], curves[1], "x")
+def _break_even(seconds: list[float], baseline: list[float]) -> dict[str, Any]:
+    def curve(times: list[float]) -> list[dict[str, float]]:
+        points = zip(SIZES, times, strict=True)
+        return [{"enrolled": size, "seconds": taken} for size, taken in points]
+
+    return pays_from(curve(seconds), curve(baseline), "seconds")
+
+
+def _one_pair_seconds(gallery: gpuiris.Gallery, probes: Templates) -> float:
+    """The time to score one listed pair, as the chapter's model scores its candidates."""
+    setup, enrolled = Setup.make(gallery, gpuiris.Settings()), gallery.segment(0).templates()
+    pairs = np.indices((PROBES, len(enrolled))).reshape(2, -1)
+    scoring, min_keys = setup.goal.scoring, setup.goal.min_keys(PROBES)
+    score = partial(setup.backend.score_pairs, probes, enrolled, pairs, scoring, min_keys)
+    return _seconds_per_probe(score) / len(enrolled)
+
+
+def _retrieval(setup: Setup, method: Shortlist, probes: Templates) -> tuple[float, float, float]:
+    """The seconds to draw up one shortlist, its hit rate and its penetration rate."""
+    indexes = [method.index(segment, setup.backend) for segment in setup.gallery.segments()]
+    started = time.perf_counter()
+    lists = [method.shortlist(probes, setup.goal.scoring, index)[0] for index in indexes]
+    seconds, listed = (time.perf_counter() - started) / PROBES, np.hstack(lists)
+    return seconds, float(listed.diagonal().mean()), float(listed.mean())  # probe i's mate is row i
 
 
 def turnaround(record: Record, folder: Path) -> None:
@@ -74,44 +95,26 @@ def turnaround(record: Record, folder: Path) -> None:
     mates = gpuiris.synth(count=PROBES, duplicates=0, seed=907, visit=1)
     probes = Templates(mates["codes"], mates["masks"], 512)
     for size in SIZES:
-        gpuiris.enroll(
-            folder / str(size),
-            {name: arrays[name][:size] for name in ("codes", "masks")} | {"columns": 512},
-        )
-    setup = Setup.make(gpuiris.Gallery(folder / str(SIZES[1])), gpuiris.Settings())
-    pairs = np.indices((PROBES, SIZES[1])).reshape(2, -1)
-    scoring = (
-        probes,
-        setup.gallery.segment(0).templates(),
-        pairs,
-        setup.goal.scoring,
-        setup.goal.min_keys(PROBES),
-    )
-    one_pair, exhaustive = _seconds(setup.backend.score_pairs, *scoring) / SIZES[1], list[float]()
-    for name, kind in METHODS.items():
+        first = {name: arrays[name][:size] for name in ("codes", "masks")}
+        gpuiris.enroll(folder / str(size), first | {"columns": 512})
+    one_pair = _one_pair_seconds(gpuiris.Gallery(folder / str(SIZES[1])), probes)
+    seconds: dict[str, list[float]] = {name: [] for name in METHODS}
+    for name, kind in METHODS.items():  # exhaustive search is the first
         row: dict[str, Any] = {"method": name}
         if kind.indexed:
             row["build"] = vars(command("index", folder / str(BUILT), "--method", name))
-        whole, modelled = [], []
+        modelled = []
         for size in SIZES:
             setup = Setup.make(gpuiris.Gallery(folder / str(size)), gpuiris.Settings(name))
-            gallery, method, batch = setup.gallery, setup.method, ProbeRange(0, PROBES, probes)
-            search = (gallery, setup.backend, setup.goal, method, batch, batch.segments(gallery))
-            whole.append(_seconds(search_segments, *search))
-            if isinstance(method, Shortlist):
-                indexes = [method.index(segment, setup.backend) for segment in gallery.segments()]
-                started = time.perf_counter()
-                listed = np.hstack(
-                    [method.shortlist(probes, setup.goal.scoring, own)[0] for own in indexes]
-                )
-                retrieval = (time.perf_counter() - started) / PROBES
-                hit, passed = float(listed.diagonal().mean()), float(listed.mean())
-                modelled.append(retrieval + (hit * passed + 1 - hit) * size / 2 * one_pair)
-                row |= {"hit_rate": hit, "penetration_rate": passed}
-        exhaustive = exhaustive or whole
-        row |= {"sizes": SIZES, "seconds": whole, "measured": _crossing(whole, exhaustive)}
+            seconds[name].append(_seconds_per_probe(partial(find_hits, setup, probes)))
+            if isinstance(setup.method, Shortlist):
+                retrieval, hit, penetration = _retrieval(setup, setup.method, probes)
+                modelled.append(retrieval + (hit * penetration + 1 - hit) * size / 2 * one_pair)
+                row |= {"hit_rate": hit, "penetration_rate": penetration}
+        row |= {"sizes": SIZES, "seconds": seconds[name]}
+        row["measured"] = _break_even(seconds[name], seconds["exhaustive"])
         if modelled:
-            row["modelled"] = _crossing(modelled, [size / 2 * one_pair for size in SIZES])
+            row["modelled"] = _break_even(modelled, [size / 2 * one_pair for size in SIZES])
         record.add(**row, one_pair_seconds=one_pair)
 
 

@@ -55,6 +55,7 @@ def measure(
         enrolled=ENROLLED,
         merge_labels=True,
         max_shift=8,
+        splits=1,
         seed=seed,
     )
     eers = {

@@ -18,12 +18,14 @@ from gpuiris.api.synth import synth
 from gpuiris.core.errors import GpuirisError
 from gpuiris.core.progress import show_progress
 from gpuiris.core.version import VERSION as __version__
+from gpuiris.evaluation.custom import CustomMethod
 from gpuiris.evaluation.forest import Forest
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
 from gpuiris.search.settings import Settings
 
 __all__ = [
+    "CustomMethod",
     "Deduplication",
     "Enrolment",
     "Forest",

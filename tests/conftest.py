@@ -84,6 +84,14 @@ def small_segments(monkeypatch):
     monkeypatch.setattr("gpuiris.search.tasks.BATCH_PROBES", 64)
 
 
+@pytest.fixture
+def short_timings(monkeypatch):
+    """`evaluate` times a few probes, once, on small galleries."""
+    monkeypatch.setattr("gpuiris.evaluation.workload.MAX_RUNS", 1)
+    monkeypatch.setattr("gpuiris.evaluation.workload.TIMED_PROBES", 16)
+    monkeypatch.setattr("gpuiris.evaluation.workload.ENLARGED_SIZE", 256)
+
+
 @pytest.fixture(scope="session", params=["lg", "qsw", "open-iris"])
 def iitd(request):
     folder = Path(os.environ.get("GPUIRIS_DATA", ROOT.parent / "shared" / "data"))

@@ -18,7 +18,7 @@ from gpuiris.formats.outputs import refuse_inside_gallery
 from gpuiris.formats.tables import Table
 from gpuiris.methods import METHODS, USUAL_METHODS
 
-MAX_LABELLED = 6000
+MAX_LABELLED = 3000
 
 
 def _dedup_with(
@@ -56,10 +56,11 @@ def demo(folder: PathLike, count: int = 20_000, backend: str | None = None) -> T
     enroll(folder / "gallery", folder / "templates.npz")
     rows = [_dedup_with(method, folder, planted, backend) for method in USUAL_METHODS]
     log.info("Evaluating the methods on labelled captures of other people")
-    evaluate(
+    results = evaluate(
         synth(count=min(count, MAX_LABELLED), captures=3, duplicates=0, seed=1),
         distractors=folder / "templates.npz",
         output=folder / "evaluation",
         backend=backend,
     )
+    log.info(" ".join([results["finding"]["headline"], *results["finding"]["reasons"]]))
     return Table(**{name: np.array([row[name] for row in rows]) for name in rows[0]})

@@ -1,42 +1,31 @@
 """`evaluate`: methods side by side with the exhaustive baseline."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gpuiris.api.verbs import verb
-from gpuiris.core.checks import require_number
-from gpuiris.core.errors import InputError, OutputError
-from gpuiris.core.files import PathLike, make_folder, write_json
-from gpuiris.evaluation.dataset import Dataset
-from gpuiris.evaluation.entries import parse_entries
+from gpuiris.core.files import PathLike
+from gpuiris.evaluation.dataset import read_dataset
+from gpuiris.evaluation.entries import MethodChoice, chosen_methods, parse_entries
 from gpuiris.evaluation.experiment import Design, run_experiment
+from gpuiris.evaluation.outputs import claim_results, write_results
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, read_records
-from gpuiris.formats.outputs import claim
-from gpuiris.methods import USUAL_METHODS
 from gpuiris.search.settings import Settings
-
-MAX_LABELLED = 200_000
-
-
-def _claim_results(folder: Path, overwrite: bool) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise OutputError(f"{folder} is a file. Name a folder for the results.")
-    claim([folder / "results.json"], ".json", overwrite)
-    claim([folder / "report.html"], ".html", overwrite)
 
 
 @verb
 def evaluate(
     *inputs: Input,
     output: PathLike | None = None,
-    methods: Sequence[str] = USUAL_METHODS,
+    method: MethodChoice | Sequence[MethodChoice] | None = None,
+    methods: MethodChoice | Sequence[MethodChoice] | None = None,
     sweep: Mapping[str, Sequence[float]] | None = None,
     distractors: Input | None = None,
     enrolled: int | None = None,
     merge_labels: bool = False,
+    splits: int | None = None,
     seed: int = 0,
     format: str | None = None,
     id_from: str = "stem",
@@ -49,37 +38,26 @@ def evaluate(
     threshold: float | None = None,
     fpir: float | None = None,
 ) -> dict[str, Any]:
-    """Split labelled templates, run each method, and return what `results.json` holds.
+    """Compare methods with exhaustive search on labelled templates, and say which to use.
 
-    A method is a name, or "name:setting=value,...". `sweep` gives settings several values.
-    `enrolled` is the number of eyes in the gallery, filled up with `distractors`; by default all.
+    `method`, also spelt `methods`, is one or a list of: a name, "name:setting=value,...", or an
+    object like `CustomMethod`. `sweep` gives settings several values. `enrolled` is the number of
+    eyes in the gallery, which is filled up with `distractors`, or else with some made from the
+    input. Failed encodings in the input are counted as failures to enrol; `skip_bad` drops those
+    among the distractors. Returns what `results.json` holds.
     """
     settings = Settings.from_keywords(
         backend=backend, max_shift=max_shift, score=score, threshold=threshold, fpir=fpir
     )
-    entries = parse_entries([methods] if isinstance(methods, str) else methods, sweep or {})
-    require_number("seed", seed, 0, 1 << 31, whole=True)
-    if enrolled is not None:
-        require_number("enrolled", enrolled, 2, math.inf, whole=True)
+    entries = parse_entries(chosen_methods(method, methods), sweep or {})
+    design = Design(enrolled=enrolled, merge_labels=merge_labels, splits=splits, seed=seed)
     if output is not None:
-        _claim_results(Path(output), overwrite)
-    dataset = Dataset.from_labels(
-        read_records(inputs, InputOptions(format, id_from, labels, skip_bad=skip_bad), MAX_LABELLED)
-    )
-    templates = dataset.records.templates
-    filling = templates[:0]
+        claim_results(Path(output), overwrite)
+    dataset = read_dataset(inputs, InputOptions(format=format, id_from=id_from, labels=labels))
+    given = None
     if distractors is not None:
-        filling = read_records([distractors], InputOptions(skip_bad=skip_bad)).templates
-    if filling.geometry != templates.geometry:
-        raise InputError(
-            f"The distractors are {filling.geometry}, but the input is {templates.geometry}."
-        )
-    design = Design(enrolled, merge_labels, seed)
-    report = run_experiment(dataset, filling, entries, design, settings)
+        given = read_records([distractors], InputOptions(skip_bad=skip_bad)).templates
+    results = run_experiment(dataset, given, entries, design, settings)
     if output is not None:
-        from gpuiris.evaluation.report import write_report
-
-        make_folder(Path(output))
-        write_json(Path(output, "results.json"), report)
-        write_report(Path(output, "report.html"), report)
-    return report
+        write_results(Path(output), results)
+    return results

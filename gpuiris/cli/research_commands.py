@@ -8,7 +8,6 @@ from typer import Argument, Option
 import gpuiris
 from gpuiris.cli import options as shared
 from gpuiris.cli import reports, research_reports
-from gpuiris.methods import USUAL_METHODS
 from gpuiris.search.settings import assignments, parse_number
 
 
@@ -29,7 +28,8 @@ def evaluate(
         list[str] | None,
         Option(
             "--method",
-            help="NAME or NAME:SETTING=VALUE,...; may be repeated. Default: cascade, bloom.",
+            help="NAME or NAME:SETTING=VALUE,...; may be repeated. Default: cascade, bloom. "
+            "Where FAISS is installed, 'faiss' is a name too.",
         ),
     ] = None,
     sweep: Annotated[
@@ -39,12 +39,18 @@ def evaluate(
         Path | None, Option(help="Templates of other people, to enrol too.")
     ] = None,
     enrolled: Annotated[
-        int | None, Option(help="The gallery's size, filled up with distractors.")
+        int | None,
+        Option(
+            help="The gallery's size. Filled from --distractors, or else from the input itself."
+        ),
     ] = None,
     merge_labels: Annotated[
         bool, Option("--merge-labels", help="Make one eye of those that match across labels.")
     ] = False,
-    seed: Annotated[int, Option(help="Decides the split.")] = 0,
+    splits: Annotated[
+        int | None, Option(help="How often to split the subjects. Default: 4, or 2 if large.")
+    ] = None,
+    seed: Annotated[int, Option(help="Decides the splits.")] = 0,
     format: shared.Format = None,
     id_from: shared.IdFrom = "stem",
     labels: shared.Labels = None,
@@ -56,19 +62,20 @@ def evaluate(
     threshold: shared.Threshold = None,
     fpir: shared.Fpir = None,
 ) -> None:
-    """Compare methods with exhaustive search on labelled templates."""
+    """Say which method to use: compare them with exhaustive search on labelled templates."""
     swept = {
         name: [parse_number(value) for value in values.split(",")]
         for name, values in assignments(sweep or ()).items()
     }
     results = gpuiris.evaluate(
         *inputs,
-        methods=methods or USUAL_METHODS,
+        method=methods or None,
         sweep=swept,
         output=output,
         distractors=distractors,
         enrolled=enrolled,
         merge_labels=merge_labels,
+        splits=splits,
         seed=seed,
         format=format,
         id_from=id_from,
@@ -82,7 +89,7 @@ def evaluate(
         fpir=fpir,
     )
     research_reports.evaluation(results)
-    print(f"See {output / 'report.html'}.")
+    print(f"\nSee {output / 'report.html'}, with results.csv, results.json and figures/ beside it.")
 
 
 def plan(
@@ -108,7 +115,7 @@ def plan(
     """Recommend settings for a gallery size, and predict each method's memory and time."""
     made = gpuiris.plan(
         templates,
-        methods=methods or USUAL_METHODS,
+        method=methods or None,
         sample=sample,
         rows=rows,
         columns=columns,

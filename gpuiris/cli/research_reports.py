@@ -1,38 +1,111 @@
 """What `evaluate` and `plan` print."""
 
 import math
+import sys
+import textwrap
+from importlib.util import find_spec
+from shutil import get_terminal_size
 from typing import Any
 
 from gpuiris.cli.reports import table
+from gpuiris.evaluation.finding import lost_text, pays_text, percent, times
+
+Results = dict[str, Any]
+
+LISTED_LABEL_ERRORS = 10
 
 
-def evaluation(results: dict[str, Any]) -> None:
-    for error in results["label_errors"][:20]:
-        eyes = (
+def _paragraph(*sentences: str | None) -> None:
+    """Wrapped for a terminal. A pipe gets whole lines."""
+    text = " ".join(filter(None, sentences))
+    width = min(100, get_terminal_size().columns)
+    print(textwrap.fill(text, width, break_on_hyphens=False) if sys.stdout.isatty() else text)
+
+
+def _label_errors(results: Results) -> None:
+    errors = results["label_errors"]
+    _paragraph("Probable label errors.", results["finding"]["labels"])
+    for error in errors[:LISTED_LABEL_ERRORS]:
+        one, other = (
             f"{subject!r} {eye}".strip()
             for subject, eye in zip(error["subjects"], error["eyes"], strict=True)
         )
-        print(f"Probable label error: {' matches '.join(eyes)}, at {error['score']:.3f}")
-    codes = results["verification"]["codes"]
-    print(", ".join(f"{count:,} {name}" for name, count in results["split"].items()))
-    print(f"Verification: EER {codes['eer']:.2%}, d' {codes['d_prime']:.2f}")
+        print(f"  {one} matches {other}, at {error['score']:.3f}")
+    if len(errors) > LISTED_LABEL_ERRORS:
+        print(f"  and {len(errors) - LISTED_LABEL_ERRORS:,} more, in results.json")
+    print()
 
-    def row(method: dict[str, Any]) -> dict[str, Any]:
-        marks = {fpir: "" if enough else "*" for fpir, enough in method["fpir_supported"].items()}
-        return {
-            "method": method["label"],
-            **{
-                f"TP{100 * float(fpir):g}": f"{method['tpir'][fpir]:.2%}{marks[fpir]}"
-                for fpir in ("0", "0.001")
-            },
-            "hit": f"{method['hit_rate']:.2%}",
-            "penetration": method["penetration_rate"],
-            "F": method["workload_fraction"],
-            "probes/s": f"{method['probes_per_second']:,.0f}",
+
+def _finding(results: Results) -> None:
+    finding, rows = results["finding"], results["methods"]
+    _paragraph(finding["headline"], *finding["reasons"])
+    if finding["size"]:
+        _paragraph(finding["size"])
+    print()
+    table(
+        {
+            "method": row["label"],
+            "matches lost (95%)": lost_text(row),
+            "speed-up": f"{times(row['speed_up'])}x",
+            "pays from": pays_text(row),
         }
+        for row in rows
+    )
+    for method, description in dict.fromkeys((row["method"], row["description"]) for row in rows):
+        _paragraph(f"{method}: {description}")
+    _paragraph(
+        "Matches lost are the share of exhaustive search's true matches that a method misses.",
+        "It pays from the gallery size at which it gets faster.",
+    )
+    if find_spec("faiss") and all(row["method"] != "faiss" for row in rows):
+        print("FAISS is installed: --method faiss adds its row.")
 
-    table(map(row, results["methods"]))
-    print("TPx is the TPIR at an FPIR of x%. *: too few impostor probes to support that rate.")
+
+def _error_rates(results: Results) -> None:
+    def fnir(errors: Results | None) -> str:
+        if errors is None:
+            return ""
+        return percent(errors["fnir"]["0.01"]) + ("" if errors["fpir_supported"]["0.01"] else "*")
+
+    rows = [
+        {
+            "method": row["label"],
+            "FNIR, 1 eye": fnir(row["irex"]["one_eye"]),
+            "2 eyes": fnir(row["irex"]["two_eyes"]),
+            "TP0.1": percent(row["tpir"]["0.001"])
+            + ("" if row["fpir_supported"]["0.001"] else "*"),
+            "hit": percent(row["hit_rate"]),
+            "penetration": percent(row["penetration_rate"]),
+            "F": row["workload_fraction"],
+        }
+        for row in results["methods"]
+    ]
+    table(rows)
+    _paragraph(
+        "FNIR: mates missed when 1% of impostors' searches match (an FPIR of 1%).",
+        "TP0.1: mates ranked first and matched at an FPIR of 0.1%.",
+        "Hit: mates among the candidates. Penetration: the candidates' share of the gallery.",
+        "F: the share of exhaustive search's bit comparisons.",
+        "*: too few impostor probes to support that FPIR.",
+    )
+
+
+def evaluation(results: Results) -> None:
+    if results["label_errors"]:
+        _label_errors(results)
+    _finding(results)
+    print()
+    _error_rates(results)
+    print()
+    _paragraph(results["finding"]["failures"])
+    _paragraph(results["finding"]["threshold"])
+    counts, codes = results["split"], results["verification"]["codes"]
+    _paragraph(
+        f"Splits: {results['settings']['splits']}. The first has {counts['enrolled']:,} enrolled",
+        f"({counts['distractors']:,} distractors), {counts['genuine']:,} genuine and",
+        f"{counts['impostor']:,} impostor probes.",
+        f"One to one, the equal error rate is {codes['eer']:.2%} and d' {codes['d_prime']:.2f}.",
+    )
 
 
 def _size(count: float) -> str:
@@ -68,21 +141,19 @@ def plan(made: dict[str, Any]) -> None:
     print("Rates were measured on a small gallery; the times are calculated from them, and hold")
     print(f"while the index fits in memory. Recommended: --method {made['recommended']}\n")
     print("Bloom forests by the thesis's model. `index` builds the first.")
-    names = {
-        "H": "height",
-        "W": "width",
-        "leaves": "leaves",
-        "epsilon": "epsilon",
-        "theta": "theta",
-    }
-    names |= {"measured": "measured_theta", "Hellinger": "hellinger", "F": "fraction"}
     table(
-        {short: forest[name] for short, name in names.items()}
-        | {
-            f"C {equation}": float(x)
-            for equation, x in zip(
-                ("5.1", "5.2", "5.3"), forest["comparisons"].values(), strict=True
-            )
+        {
+            "H": forest["height"],
+            "W": forest["width"],
+            "leaves": forest["leaves"],
+            "epsilon": forest["epsilon"],
+            "theta": forest["theta"],
+            "measured": forest["measured_theta"],
+            "Hellinger": forest["hellinger"],
+            "F": forest["fraction"],
+            "C 5.1": float(forest["comparisons"]["all_trees"]),
+            "C 5.2": float(forest["comparisons"]["first_plausible"]),
+            "C 5.3": float(forest["comparisons"]["selected"]),
         }
         for forest in made["forests"]
     )

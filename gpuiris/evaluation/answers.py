@@ -49,3 +49,17 @@ class Answers:
             mate_score=by_probe(score, is_listed_mate, np.inf),
             mate_accepted=by_probe(accepted, is_listed_mate, False),
         )
+
+    def either_eye(self, pairs: Array) -> "Answers":
+        """Each of `pairs` (2, count) of probes as one search, where the better eye counts."""
+        left, right = pairs
+        better = np.where(self.mate_score[left] <= self.mate_score[right], left, right)
+        return Answers(
+            best_score=self.best_score[pairs].min(axis=0),
+            accepted=self.accepted[left] | self.accepted[right],
+            candidates=self.candidates[pairs].sum(axis=0),
+            hit=self.hit[left] | self.hit[right],
+            mate_rank=self.mate_rank[better],
+            mate_score=self.mate_score[better],
+            mate_accepted=self.mate_accepted[left] | self.mate_accepted[right],
+        )

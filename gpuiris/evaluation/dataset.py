@@ -1,6 +1,7 @@
 """Labelled templates, and the temporary galleries that an evaluation makes of them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,12 @@ import numpy as np
 from gpuiris.core.errors import InputError
 from gpuiris.core.records import EYE_NAMES, Labels, Records, quoted
 from gpuiris.core.templates import Array, Templates
+from gpuiris.formats.inputs import Input
+from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.writer import writing
+
+MAX_LABELLED = 200_000
 
 
 def scratch_gallery(folder: Path, templates: Templates) -> Gallery:
@@ -44,3 +49,16 @@ class Dataset:
         person = np.unique(labels.subjects, return_inverse=True)[1]
         eye = np.unique(len(EYE_NAMES) * person + labels.eyes, return_inverse=True)[1]
         return cls(records, person, eye)
+
+
+def read_dataset(inputs: Iterable[Input], options: InputOptions) -> Dataset:
+    """A failed encoding stays in, with an empty mask, so that the error rates count it."""
+    intake = Intake(inputs, None, replace(options, skip_bad=True, allow_mismatch=True))
+    if not 0 < intake.count <= MAX_LABELLED:
+        raise InputError(
+            f"The input has {intake.count:,} records; give from 1 to {MAX_LABELLED:,}."
+        )
+    records = Records.join([chunk for _, chunk in intake.read(0)])
+    if not records.templates.valid_bits.any():
+        raise InputError("Every template has an empty mask or a blank code. Encode them again.")
+    return Dataset.from_labels(records)

@@ -1,24 +1,41 @@
-"""Runs every system on the split, and gathers what `results.json` holds."""
+"""Runs every system on every split, and gathers what `results.json` holds."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gpuiris.backends.protocol import Backend
+from gpuiris.core.checks import require_number
+from gpuiris.core.errors import InputError
 from gpuiris.core.progress import log, track
 from gpuiris.core.templates import Templates
 from gpuiris.core.version import VERSION
 from gpuiris.evaluation import identification, verification, workload
-from gpuiris.evaluation.dataset import Dataset, scratch_gallery
+from gpuiris.evaluation.answers import Answers
+from gpuiris.evaluation.custom import check_gallery_size
+from gpuiris.evaluation.dataset import Dataset
 from gpuiris.evaluation.entries import Entry
+from gpuiris.evaluation.finding import conclude
+from gpuiris.evaluation.identification import Searches
 from gpuiris.evaluation.label_errors import LabelErrors
-from gpuiris.evaluation.splits import Split, make_split
-from gpuiris.evaluation.systems import Enrolled, System
+from gpuiris.evaluation.splits import NO_MATE, Split, make_splits, pair_eyes
+from gpuiris.evaluation.systems import Enrolled
+from gpuiris.search.calibration import calibrate
 from gpuiris.search.settings import Settings
-from gpuiris.search.setup import Setup
+from gpuiris.search.setup import Setup, Threshold, local_backend
+from gpuiris.signals.distractors import splice
+
+MAX_ENROLLED, MAX_SPLITS = 2_200_000, 100
+MAX_SPLICED_BYTES = 8 << 30
+MAX_STORED = 2 * MAX_ENROLLED  # templates in all the splits' galleries
+# A large experiment has the precision already, or takes too long to repeat often.
+USUAL_SPLITS, FEW_SPLITS, MANY_PAIRS = 4, 2, 5_000_000
+
+Results = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,89 +44,252 @@ class Design:
 
     enrolled: int | None
     merge_labels: bool
+    splits: int | None
     seed: int
 
-
-def _galleries(split: Split, folder: Path) -> list[Enrolled]:
-    """The split's gallery cut to each size that is timed, the whole one last."""
-    galleries = []
-    for size in workload.timed_sizes(len(split.enrolled[0])):
-        eyes = [eye[:size] for eye in split.enrolled]
-        stored = scratch_gallery(folder / str(size), eyes[0]) if len(eyes) == 1 else None
-        galleries.append(Enrolled(eyes, stored))
-    return galleries
+    def __post_init__(self) -> None:
+        require_number("seed", self.seed, 0, 1 << 31, whole=True)
+        if self.enrolled is not None:
+            require_number("enrolled", self.enrolled, 2, MAX_ENROLLED, whole=True)
+        if self.splits is not None:
+            require_number("splits", self.splits, 1, MAX_SPLITS, whole=True)
 
 
-def _result(system: System, split: Split, galleries: Sequence[Enrolled]) -> dict[str, Any]:
-    build, genuine = system.build(galleries[-1]), split.counts()["genuine"]
-    system.train(split.training)
-    answers = system.answer(split.probes, split.mates)
+@dataclass(frozen=True)
+class Trials:
+    """The splits with their galleries stored, and the first gallery at the other sizes to time."""
+
+    splits: list[Split]
+    galleries: list[Enrolled]
+    resized: list[Enrolled]
+
+    @classmethod
+    def store(cls, splits: list[Split], folder: Path, backend: Backend) -> "Trials":
+        galleries = [
+            Enrolled.store(split.gallery(), folder / f"split-{number}")
+            for number, split in enumerate(splits)
+        ]
+        first, templates = galleries[0], splits[0].dataset.records.templates
+        resized = [
+            Enrolled.store(first.eyes(size), folder / f"first-{size}")
+            for size in workload.smaller_sizes(len(first))
+        ]
+        if size := workload.enlarged_size(len(first), templates.geometry, backend):
+            filled = [
+                Templates.join([eye, splice(templates, size - len(first), seed=side)])
+                for side, eye in enumerate(first.eyes())
+            ]
+            resized.append(Enrolled.store(filled, folder / "enlarged"))
+        return cls(splits, galleries, resized)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one row returned on each split, and its `cost` on the first."""
+
+    settings: dict[str, Any]
+    threshold: float
+    cost: Results
+    answers: list[Answers]
+
+
+def _run(entry: Entry, setup: Setup, trials: Trials, advance: Callable[[int], None]) -> Outcome:
+    system, outcome = entry.system(setup), None
+    for split, gallery in zip(trials.splits, trials.galleries, strict=True):
+        build = system.build(gallery)
+        system.train(split.training())
+        answers = system.answer(split.probes(), split.mates)
+        if outcome is None:
+            cost = workload.measure(system, split, gallery, trials.resized)
+            cost |= {"build_seconds": build.seconds, "index_bytes": build.index_bytes}
+            outcome = Outcome(system.settings, system.threshold, cost, [])
+        outcome.answers.append(answers)
+        advance(1)
+    assert outcome is not None
+    return outcome
+
+
+def _searches(splits: Sequence[Split], outcome: Outcome, baseline: Outcome) -> list[Searches]:
+    return [
+        Searches(
+            answers,
+            person=split.dataset.person[split.probe_rows[0]],
+            mated=split.mates != NO_MATE,
+            baseline_matched=exhaustive.mate_accepted,
+            enrolled=len(split.gallery_order),
+        )
+        for split, answers, exhaustive in zip(
+            splits, outcome.answers, baseline.answers, strict=True
+        )
+    ]
+
+
+def _row(entry: Entry, splits: Sequence[Split], outcome: Outcome, baseline: Outcome) -> Results:
+    searches = _searches(splits, outcome, baseline)
+    rates = identification.figures(searches, outcome.threshold)
+    if entry.both_eyes:
+        rates["irex"] = {"one_eye": None, "two_eyes": rates["irex"]}
+    else:
+        paired = [
+            one_eye.either_eye(split.two_eye_searches())
+            for one_eye, split in zip(searches, splits, strict=True)
+        ]
+        two_eyes = identification.either_eye_figures(paired)
+        rates["irex"] = {"one_eye": rates["irex"], "two_eyes": two_eyes}
+    if outcome is baseline:
+        rates["matches_lost_interval"] = [0.0, 0.0]
+    curve, baseline_curve = (workload.cost_curve(run.cost) for run in (outcome, baseline))
+    units = [unit for unit in ("bits", "seconds") if curve[0][unit] is not None]
     return {
-        "settings": system.settings,
-        **identification.rates(answers, genuine, len(galleries[-1])),
-        "operating_point": identification.operating_point(system.threshold, answers, genuine),
-        **workload.measure(system, split, galleries),
-        "build_seconds": build.seconds,
-        "index_bytes": build.index_bytes,
+        "method": entry.method,
+        "label": entry.label,
+        "description": entry.description,
+        "settings": outcome.settings,
+        "both_eyes": entry.both_eyes,
+        "thesis_mode": entry.thesis_mode,
+        "speed_up": outcome.cost["probes_per_second"] / baseline.cost["probes_per_second"],
+        "pays_from": {
+            unit: workload.pays_from(curve, baseline_curve, unit)
+            for unit in (() if outcome is baseline else units)
+        },
+        **rates,
+        **outcome.cost,
     }
+
+
+def _failures_to_enrol(dataset: Dataset) -> Results:
+    """With two eyes, a capture fails only if both of them do."""
+    records = dataset.records
+    failed = records.templates.valid_bits == 0
+    pairs = pair_eyes(records, np.arange(len(records)))
+    return {
+        "count": int(failed.sum()),
+        "rate": float(failed.mean()),
+        "two_eye_rate": float(failed[pairs].all(axis=0).mean()) if pairs.size else None,
+        "ids": [name.decode() for name in records.labels.ids[failed]],
+    }
+
+
+def _distractors(templates: Templates, given: Templates | None, design: Design) -> Templates:
+    """Those given; or else, where a size is asked for, enough spliced from the labelled ones."""
+    if given is not None:
+        if given.geometry != templates.geometry:
+            raise InputError(
+                f"The distractors are {given.geometry}, but the input is {templates.geometry}."
+            )
+        return given
+    if design.enrolled is None:
+        return templates[:0]
+    most = MAX_SPLICED_BYTES // (2 * templates.geometry.code_bytes)
+    if design.enrolled > most:
+        raise InputError(f"At most {most:,} distractors of {templates.geometry} can be made.")
+    return splice(templates, design.enrolled, design.seed)
+
+
+def _split_count(design: Design, labelled: int, enrolled: int) -> int:
+    count = design.splits or (USUAL_SPLITS if labelled * enrolled < MANY_PAIRS else FEW_SPLITS)
+    if count * enrolled > MAX_STORED:
+        raise InputError(
+            f"{count} splits of {enrolled:,} enrolled are over {MAX_STORED:,} templates in all. "
+            "Pass fewer --splits."
+        )
+    return count
+
+
+def _setup(enrolled: Enrolled, labelled: LabelErrors, spliced: bool, settings: Settings) -> Setup:
+    """Exhaustive search of the first split's gallery. Its threshold serves every split."""
+    gallery = enrolled.stored[0]
+    if not spliced:
+        return Setup.make(gallery, settings)
+    # Spliced distractors share sectors with each other, though with no probe, so their own scores
+    # would give too strict a threshold.
+    scoring = settings.scoring(gallery.geometry)
+    calibration = calibrate(labelled.gallery, local_backend(settings)[0], scoring)
+    threshold = Threshold.derive(calibration, len(gallery), settings, "the input")
+    return Setup.make(gallery, settings, threshold=threshold)
 
 
 def run_experiment(
     dataset: Dataset,
-    distractors: Templates,
+    given_distractors: Templates | None,
     entries: Sequence[Entry],
     design: Design,
     settings: Settings,
-) -> dict[str, Any]:
+) -> Results:
+    """`entries` starts with exhaustive search, and then its two-eye form if any row fuses eyes."""
+    templates, backend = dataset.records.templates, local_backend(settings)[0]
+    given_count = 0 if given_distractors is None else len(given_distractors)
+    expected_size = design.enrolled or len(np.unique(dataset.eye)) // 2 + given_count
+    split_count = _split_count(design, len(templates), expected_size)
+    for entry in entries:
+        if entry.is_custom:
+            check_gallery_size(entry.label, expected_size, templates.geometry)
+    distractors = _distractors(templates, given_distractors, design)
+
     with tempfile.TemporaryDirectory(prefix="gpuiris-") as scratch:
-        label_errors = LabelErrors.find(dataset, settings, Path(scratch, "all"))
+        label_errors = LabelErrors.find(dataset, settings, Path(scratch, "labelled"))
         listed_errors = label_errors.listed()
         if design.merge_labels:
             dataset = label_errors.merged()
         elif listed_errors:
             log.warning(
-                f"{len(listed_errors)} pairs of eyes match across labels. See --merge-labels."
+                f"Pairs of eyes that match across labels: {len(listed_errors):,}. "
+                "See --merge-labels."
             )
-        splits = {
-            both_eyes: make_split(dataset, distractors, design.enrolled, design.seed, both_eyes)
-            for both_eyes in {entry.both_eyes for entry in entries}
-        }
-        galleries = {key: _galleries(split, Path(scratch)) for key, split in splits.items()}
-        stored = galleries[False][-1].stored
-        assert stored is not None
-        setup = Setup.make(stored, settings)
-        results: list[dict[str, Any]] = []
-        with track("Evaluating", len(entries) + 1, "steps") as advance:
-            with_bloom = any(entry.method == "bloom" for entry in entries)
-            verified = verification.measure(dataset, setup.backend, setup.goal.scoring, with_bloom)
-            advance(1)
-            for entry in entries:
-                both_eyes = entry.both_eyes
-                result = _result(entry.system(setup), splits[both_eyes], galleries[both_eyes])
-                names = {"method": entry.method, "label": entry.label, "both_eyes": both_eyes}
-                results.append(names | result)
-                advance(1)
-    for result in results:
-        baseline = results[1 if result["both_eyes"] else 0]
-        curve, baseline_curve = result["workload"]["by_size"], baseline["workload"]["by_size"]
-        result["pays_from"] = {
-            unit: workload.pays_from(curve, baseline_curve, unit)
-            for unit in (() if result is baseline else ("bits", "seconds"))
-        }
-    names_shown = ("backend", "max_shift", "score", "threshold", "fpir")
-    return {
+        trials = {}
+        for both_eyes in sorted({entry.both_eyes for entry in entries}):
+            splits = make_splits(
+                dataset, distractors, design.enrolled, split_count, design.seed, both_eyes
+            )
+            trials[both_eyes] = Trials.store(
+                splits, Path(scratch, f"eyes-{1 + both_eyes}"), backend
+            )
+        counts = trials[False].splits[0].counts()
+        spliced = given_distractors is None and counts["distractors"] > 0
+        setup = _setup(trials[False].galleries[0], label_errors, spliced, settings)
+        with track("Evaluating", len(entries) * split_count, "searches") as advance:
+            outcomes = [_run(entry, setup, trials[entry.both_eyes], advance) for entry in entries]
+
+    # The statistics come after all the timing, which the threads that they start would disturb.
+    with_bloom = any(entry.method == "bloom" for entry in entries)
+    rows = [
+        _row(entry, trials[entry.both_eyes].splits, outcome, outcomes[1 if entry.both_eyes else 0])
+        for entry, outcome in zip(entries, outcomes, strict=True)
+    ]
+    suspects = np.unique(dataset.person[label_errors.rows])
+    exhaustive = _searches(trials[False].splits, outcomes[0], outcomes[0])
+    results = {
         "version": VERSION,
         "backend": setup.backend_note,
-        "settings": {name: getattr(settings, name) for name in names_shown}
-        | {"seed": design.seed, "merge_labels": design.merge_labels},
-        "data": {
-            "templates": len(dataset.records),
-            "eyes": len(np.unique(dataset.eye)),
-            "geometry": str(dataset.records.templates.geometry),
+        "settings": {
+            "backend": settings.backend,
+            "max_shift": int(settings.max_shift),
+            "score": settings.score,
+            "threshold": None if settings.threshold is None else float(settings.threshold),
+            "fpir": None if settings.fpir is None else float(settings.fpir),
+            "seed": int(design.seed),
+            "splits": int(split_count),
+            "merge_labels": bool(design.merge_labels),
         },
-        "split": splits[False].counts(),
-        "both_eyes_split": splits[True].counts() if True in splits else None,
+        "data": {
+            "templates": len(templates),
+            "eyes": len(np.unique(dataset.eye)),
+            "subjects": len(np.unique(dataset.person)),
+            "geometry": str(templates.geometry),
+            "spliced_distractors": spliced,
+        },
+        "split": counts,
+        "both_eyes_split": trials[True].splits[0].counts() if True in trials else None,
         "label_errors": listed_errors,
-        "verification": verified,
-        "methods": results,
+        "label_check": {
+            "threshold": label_errors.threshold,
+            "subjects": len(np.unique(dataset.records.labels.subjects[label_errors.rows])),
+            "fnir_without_them": identification.fnir_without(exhaustive, suspects),
+        },
+        "failures_to_enrol": _failures_to_enrol(dataset),
+        "verification": verification.measure(
+            dataset, setup.backend, setup.goal.scoring, with_bloom
+        ),
+        "methods": rows,
     }
+    return {"finding": conclude(results)} | results

@@ -10,6 +10,7 @@ from gpuiris.core.errors import InputError
 from gpuiris.core.records import EYE_NAMES
 from gpuiris.core.templates import Array
 from gpuiris.evaluation.dataset import Dataset, scratch_gallery
+from gpuiris.gallery import Gallery
 from gpuiris.linkage.findings import Groups
 from gpuiris.search.runners import find_pairs
 from gpuiris.search.settings import Settings
@@ -23,6 +24,7 @@ class LabelErrors:
     """`rows` (2, count) are the pairs of records that match across labels, best score first."""
 
     dataset: Dataset
+    gallery: Gallery  # all of the dataset's templates
     rows: Array
     scores: Array
     threshold: float
@@ -55,7 +57,7 @@ class LabelErrors:
         scores = setup.goal.scoring.score(pairs.differing, pairs.valid)
         order = np.argsort(scores, kind="stable")
         rows = np.array([pairs.probe, pairs.gallery])
-        return cls(dataset, rows[:, order], scores[order], setup.goal.threshold)
+        return cls(dataset, gallery, rows[:, order], scores[order], setup.goal.threshold)
 
     def listed(self) -> list[dict[str, Any]]:
         """One entry for each pair of eyes, with its best score."""

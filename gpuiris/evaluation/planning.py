@@ -27,6 +27,7 @@ from gpuiris.search.indexing import build_indexes, index_paths
 from gpuiris.search.runners import find_hits
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, Threshold, local_backend
+from gpuiris.signals.distractors import splice
 
 SAMPLE_TEMPLATES = 4096
 # The gallery that is timed, and its probes. The reference backend gets a smaller gallery.
@@ -51,18 +52,6 @@ def read_sample(source: Input) -> Templates:
         raise InputError("The sample holds no usable template.")
     joined = Templates.join(parts)
     return joined[np.random.default_rng(0).permutation(len(joined))[:SAMPLE_TEMPLATES]]
-
-
-def _impostors(sample: Templates, count: int, seed: int) -> Templates:
-    """Any number of unrelated templates with the sample's masks and texture along the rows."""
-    random, geometry = np.random.default_rng(seed), sample.geometry
-    shifts = random.integers(geometry.columns, size=16)
-    pool = Templates.join([sample[:512].rotated(shift) for shift in shifts])
-    # Runs of four rows stay together, which keeps most of the correlation across rows.
-    donors = random.integers(len(pool), size=(count, -(-geometry.rows // 4))).repeat(4, axis=1)
-    codes = pool.codes[donors[:, : geometry.rows], np.arange(geometry.rows)]
-    masks = sample.masks[random.integers(len(sample), size=count)]
-    return Templates(codes, masks, geometry.columns)
 
 
 def _measured_overlap(
@@ -181,8 +170,8 @@ def make_plan(
         stored_sample = scratch_gallery(Path(scratch, "sample"), sample)
         calibration = calibrate(stored_sample, backend, settings.scoring(geometry))
         threshold = Threshold.derive(calibration, templates, settings, "the sample")
-        gallery = scratch_gallery(Path(scratch, "trial"), _impostors(sample, size, 0))
-        probes = _impostors(sample, min(TRIAL_PROBES, size), 1)
+        gallery = scratch_gallery(Path(scratch, "trial"), splice(sample, size, 0))
+        probes = splice(sample, min(TRIAL_PROBES, size), 1)
         for trial in trials:
             setup = Setup.make(gallery, trial, threshold=threshold)
             predictions.append(_predict(setup, probes, templates))

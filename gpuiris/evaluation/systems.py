@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks
 from gpuiris.evaluation.answers import RANKS, Answers
+from gpuiris.evaluation.dataset import scratch_gallery
 from gpuiris.evaluation.splits import NO_MATE, Eyes
 from gpuiris.gallery import Gallery
 from gpuiris.methods import METHODS
@@ -21,17 +23,30 @@ from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import ranges_of_probes, search_segments
 
 HELD_PAIRS = 1 << 22  # the most scored pairs in memory at once
+FEWEST_PROBES, MOST_PROBES = 64, 2048
+
+
+def probe_chunks(probes: int, enrolled: int) -> list[slice]:
+    """Few enough probes at a time that all their candidates fit in memory."""
+    return chunks(probes, min(MOST_PROBES, max(FEWEST_PROBES, HELD_PAIRS // enrolled)))
 
 
 @dataclass(frozen=True)
 class Enrolled:
-    """A gallery's templates in memory and, where one eye is searched, the same ones stored."""
+    """A stored gallery; or, where both eyes are fused, a left and a right one, row for row."""
 
-    eyes: Eyes
-    stored: Gallery | None = None
+    stored: list[Gallery]
+
+    @classmethod
+    def store(cls, eyes: Eyes, folder: Path) -> "Enrolled":
+        return cls([scratch_gallery(folder / str(side), eye) for side, eye in enumerate(eyes)])
 
     def __len__(self) -> int:
-        return len(self.eyes[0])
+        return self.stored[0].end
+
+    def eyes(self, count: int | None = None) -> Eyes:
+        """The templates in memory: all, or the first `count`."""
+        return [gallery.templates(np.arange(count or len(self))) for gallery in self.stored]
 
 
 @dataclass(frozen=True)
@@ -88,8 +103,7 @@ class MethodSystem(System):
         self._method: Method | None = None
 
     def build(self, enrolled: Enrolled) -> Build:
-        gallery, backend, started = enrolled.stored, self.setup.backend, time.perf_counter()
-        assert gallery is not None
+        gallery, backend, started = enrolled.stored[0], self.setup.backend, time.perf_counter()
         is_first = self._method is None
         if self._method is None:
             self._method = METHODS[self._name].fit(gallery, backend, self.setup.goal, self._options)
@@ -113,7 +127,7 @@ class MethodSystem(System):
         return Answers.join(
             [
                 answers_from_hits(find_hits(keeping_all, probes[0][chunk]), goal, mates[chunk])
-                for chunk in chunks(len(mates), max(64, HELD_PAIRS // size))
+                for chunk in probe_chunks(len(mates), size)
             ]
         )
 

@@ -6,13 +6,12 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from gpuiris.core.scores import NO_MIN_KEY
 from gpuiris.core.templates import Array, chunks
 from gpuiris.evaluation.answers import RANKS, Answers
+from gpuiris.evaluation.exact import UNRELATED_SCORE, all_scores, score_pairs
 from gpuiris.evaluation.forest import Forest
 from gpuiris.evaluation.splits import NO_MATE, Eyes
 from gpuiris.evaluation.systems import HELD_PAIRS, Build, Enrolled, System
-from gpuiris.evaluation.verification import UNRELATED_SCORE, all_scores
 from gpuiris.formats.tables import Table
 from gpuiris.methods.base import Options
 from gpuiris.search.setup import Setup
@@ -40,10 +39,10 @@ class ForestSystem(System):
         self._drop: float | None = None
 
     def build(self, enrolled: Enrolled) -> Build:
+        self._enrolled = enrolled.eyes()
         started = time.perf_counter()
-        self._enrolled = enrolled.eyes
         self._forest = Forest(
-            *enrolled.eyes,
+            *self._enrolled,
             backend=self.setup.backend.name,
             max_shift=self.setup.settings.max_shift,
             options=self._options,
@@ -70,8 +69,7 @@ class ForestSystem(System):
         by_key = np.argsort(pair_keys)
         eye_scores = np.full((len(probes), len(leaves)), UNRELATED_SCORE)
         for side, (searching, enrolled) in enumerate(zip(probes, self._enrolled, strict=True)):
-            min_keys = np.full(len(searching), NO_MIN_KEY)
-            hits = self.setup.backend.score_pairs(searching, enrolled, pairs, scoring, min_keys)
+            hits = score_pairs(self.setup.backend, searching, enrolled, pairs, scoring)
             scored = by_key[np.searchsorted(pair_keys[by_key], hits.probe * size + hits.gallery)]
             eye_scores[side, scored] = scoring.score(hits.differing, hits.valid)
         scores = np.ones(len(found))
@@ -121,16 +119,16 @@ class BothEyesExhaustive(System):
     """Exhaustive search on the mean of the two eyes' scores, each at its own best shift."""
 
     def build(self, enrolled: Enrolled) -> Build:
-        self._enrolled = enrolled
+        self._enrolled, self._size = enrolled.eyes(), len(enrolled)
         return Build()
 
     def _scores(self, probes: Eyes) -> Iterator[tuple[slice, Array]]:
         """Chunks of the probes, each with its (probes, enrolled) mean scores."""
         backend, scoring = self.setup.backend, self.setup.goal.scoring
-        for chunk in chunks(len(probes[0]), max(1, HELD_PAIRS // len(self._enrolled))):
+        for chunk in chunks(len(probes[0]), max(1, HELD_PAIRS // self._size)):
             left, right = (
                 all_scores(backend, searching[chunk], enrolled, scoring)
-                for searching, enrolled in zip(probes, self._enrolled.eyes, strict=True)
+                for searching, enrolled in zip(probes, self._enrolled, strict=True)
             )
             yield chunk, (left + right) / 2
 
@@ -147,11 +145,11 @@ class BothEyesExhaustive(System):
             parts.append(
                 Answers.from_candidates(len(rows), probe, best, best < self.threshold, is_mate)
             )
-        everyone = np.full(len(mates), len(self._enrolled))
+        everyone = np.full(len(mates), self._size)
         return replace(Answers.join(parts), hit=mates != NO_MATE, candidates=everyone)
 
     def search(self, probes: Eyes) -> Array:
         scoring = self.setup.goal.scoring
         searched = sum(len(scores) for _, scores in self._scores(probes))
         pair_bits = len(scoring.shifts) * scoring.geometry.bits
-        return np.full(searched, len(probes) * len(self._enrolled) * pair_bits)
+        return np.full(searched, len(probes) * self._size * pair_bits)

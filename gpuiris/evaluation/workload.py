@@ -1,37 +1,59 @@
 """A system's cost by the thesis's requirements R1 to R6: counted, by its formula, and timed."""
 
+import statistics
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpuiris.backends.protocol import Backend
 from gpuiris.core.templates import Array, Geometry
 from gpuiris.evaluation.splits import NO_MATE, Eyes, Split
 from gpuiris.evaluation.systems import Enrolled, System
 from gpuiris.methods.bloom import SAMPLE, Bloom, model
 
-SMALLEST_SIZE, SIZE_STEP, CURVE_PROBES = 16, 4, 256
+SMALLEST_SIZE, SIZE_STEP = 16, 4
+# A small gallery is also timed filled up to this size, since its own times, which are mostly fixed
+# costs, say little about where an index starts to pay.
+ENLARGED_SIZE, ENLARGED_BITS = 2048, 1 << 25
+TIMED_PROBES = 1024
+MIN_SECONDS, MAX_RUNS = 0.05, 5  # a quick search is repeated until one of these is reached
 
 Curve = Sequence[Mapping[str, float]]  # a cost at each number `enrolled`
 
 
-def timed_sizes(enrolled: int) -> list[int]:
-    """The gallery sizes at which a search is timed, up to the whole gallery."""
+def smaller_sizes(enrolled: int) -> list[int]:
+    """The sizes at which a search is timed besides the whole gallery's, all well below it."""
     sizes, size = [], SMALLEST_SIZE
-    while size < enrolled:
+    while 2 * size <= enrolled:
         sizes.append(size)
         size *= SIZE_STEP
-    return [*sizes, enrolled]
+    return sizes
 
 
-def _timed(system: System, probes: Eyes) -> tuple[float, Array]:
-    """The seconds for one probe, and each one's bit comparisons."""
-    system.search([eye[:8] for eye in probes])  # compile and load
-    started = time.perf_counter()
-    bits = system.search(probes)
-    assert bits is not None
-    return (time.perf_counter() - started) / len(bits), bits
+def enlarged_size(enrolled: int, geometry: Geometry, backend: Backend) -> int | None:
+    size = min(ENLARGED_SIZE, ENLARGED_BITS // geometry.bits)
+    return size if 2 * enrolled <= size and backend.name != "numpy" else None
+
+
+def cost_curve(cost: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Every point that `measure` timed, by rising size."""
+    enlarged = cost["workload"]["enlarged"]
+    return [*cost["workload"]["by_size"], *([enlarged] if enlarged else [])]
+
+
+def _timed(system: System, probes: Eyes, enrolled: int) -> tuple[dict[str, Any], Array | None]:
+    """A point of the cost curve, for one probe; and each probe's bit comparisons."""
+    bits = system.search(probes)  # compiles, loads and fills the caches
+    runs: list[float] = []
+    while sum(runs) < MIN_SECONDS and len(runs) < MAX_RUNS:
+        started = time.perf_counter()
+        system.search(probes)
+        runs.append(time.perf_counter() - started)
+    seconds = statistics.median(runs) / len(probes[0])
+    mean_bits = None if bits is None else float(bits.mean())
+    return {"enrolled": enrolled, "seconds": seconds, "bits": mean_bits}, bits
 
 
 def formula(bloom: Bloom, enrolled: int, geometry: Geometry) -> dict[str, float]:
@@ -43,56 +65,74 @@ def formula(bloom: Bloom, enrolled: int, geometry: Geometry) -> dict[str, float]
     return {"trees": trees, "comparisons": compared, "omega": compared * bits, "fraction": fraction}
 
 
-def theta(bloom: Bloom, system: System, enrolled: Enrolled) -> float:
-    filter_size = bloom.mean_size(enrolled.eyes[0][: 4 * SAMPLE], system.setup.backend)
-    templates_in_tree = len(enrolled.eyes) * min(bloom.leaves, len(enrolled))
-    return model.theta(bloom.height, filter_size, templates_in_tree)
+def theta(bloom: Bloom, backend: Backend, enrolled: Enrolled) -> float:
+    sample = enrolled.eyes(min(len(enrolled), 4 * SAMPLE))
+    templates_in_tree = len(sample) * min(bloom.leaves, len(enrolled))
+    return model.theta(bloom.height, bloom.mean_size(sample[0], backend), templates_in_tree)
 
 
-def measure(system: System, split: Split, galleries: Sequence[Enrolled]) -> dict[str, Any]:
-    """`system` is built on the last of `galleries`, and is left so."""
-    whole, scoring, bloom = galleries[-1], system.setup.goal.scoring, system.bloom
-    seconds, bits = _timed(system, split.probes)
-    baseline = len(whole.eyes) * len(whole) * len(scoring.shifts) * scoring.geometry.bits
-    genuine = split.mates != NO_MATE
-    omega = {
-        "worst": bits.max(),
-        "average": bits.mean(),
-        "genuine": bits[genuine].mean(),
-        "impostor": bits[~genuine].mean(),
-    }
-    # Impostors alone, since the smaller galleries lack most of the mates.
-    impostors, curve = [eye[~genuine][:CURVE_PROBES] for eye in split.probes], []
-    for gallery in galleries:
-        system.build(gallery)
-        time_taken, spent = _timed(system, impostors)
-        curve.append({"enrolled": len(gallery), "seconds": time_taken, "bits": float(spent.mean())})
+def _omega(bits: Array, mated: Array) -> dict[str, float]:
     return {
-        "workload_fraction": float(bits.mean() / baseline),
-        "probes_per_second": 1 / seconds,
+        "worst": float(bits.max()),
+        "average": float(bits.mean()),
+        "genuine": float(bits[mated].mean()),
+        "impostor": float(bits[~mated].mean()),
+    }
+
+
+def measure(
+    system: System, split: Split, whole: Enrolled, resized: Sequence[Enrolled]
+) -> dict[str, Any]:
+    """Time and count one batch of probes against `whole`, on which `system` must be built, and
+    then the same batch against each `resized` one. Every figure of speed comes from these."""
+    scoring, bloom, count = system.setup.goal.scoring, system.bloom, len(split.mates)
+    # Evenly spaced from the first to the last, so that both genuine and impostor probes are there.
+    chosen = np.linspace(0, count - 1, min(count, TIMED_PROBES)).round().astype(int)
+    probes = [eye[chosen] for eye in split.probes()]
+    whole_point, bits = _timed(system, probes, len(whole))
+    smaller, enlarged = [], None
+    for gallery in resized:
+        system.build(gallery)
+        point = _timed(system, probes, len(gallery))[0]
+        if len(gallery) < len(whole):
+            smaller.append(point)
+        else:
+            enlarged = point
+
+    baseline = len(probes) * len(whole) * len(scoring.shifts) * scoring.geometry.bits
+    omega = None if bits is None else _omega(bits, split.mates[chosen] != NO_MATE)
+    cost = {
+        "probes_per_second": 1 / whole_point["seconds"],
+        "workload_fraction": omega["average"] / baseline if omega else None,
         "workload": {
+            "timed_probes": len(chosen),
             "baseline_omega": baseline,
-            "omega": {name: float(value) for name, value in omega.items()},
-            "fraction": {name: float(value / baseline) for name, value in omega.items()},
+            "omega": omega,
+            "fraction": omega and {name: value / baseline for name, value in omega.items()},
             "formula": formula(bloom, len(whole), scoring.geometry) if bloom else None,
-            "by_size": curve,
+            "by_size": [*smaller, whole_point],
+            "enlarged": enlarged,
         },
-    } | ({"theta": theta(bloom, system, whole)} if bloom else {})
+    }
+    if bloom:
+        cost["theta"] = theta(bloom, system.setup.backend, whole)
+    return cost
 
 
 def pays_from(curve: Curve, baseline: Curve, unit: str) -> dict[str, Any]:
     """The gallery size from which a search costs less than the baseline's, None if it never would.
 
-    The saving is taken as linear between the measured sizes, and past the last two.
+    The saving is taken as linear between the measured sizes. Past the largest, it follows the line
+    from the smallest to the largest, which timing noise tilts least.
     """
     sizes = [point["enrolled"] for point in curve]
     savings = np.array([point[unit] for point in baseline]) - [point[unit] for point in curve]
     losing = np.flatnonzero(savings <= 0)
     if not len(losing):
         return {"enrolled": sizes[0], "extrapolated": False}
-    last = min(losing[-1], len(sizes) - 2)
-    if last < 0 or savings[last + 1] <= savings[last]:
+    extrapolated = bool(savings[-1] <= 0)
+    low, high = (0, len(sizes) - 1) if extrapolated else (int(losing[-1]), int(losing[-1]) + 1)
+    if savings[high] <= savings[low]:
         return {"enrolled": None, "extrapolated": True}
-    slope = (savings[last + 1] - savings[last]) / (sizes[last + 1] - sizes[last])
-    crossing = sizes[last] - savings[last] / slope
-    return {"enrolled": round(crossing), "extrapolated": bool(savings[-1] <= 0)}
+    slope = (savings[high] - savings[low]) / (sizes[high] - sizes[low])
+    return {"enrolled": round(sizes[low] - savings[low] / slope), "extrapolated": extrapolated}

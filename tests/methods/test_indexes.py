@@ -53,13 +53,13 @@ def test_the_widest_parameter_is_exhaustive_search(name, shape, here, small_segm
         ("bwt", [0.1, 0.4, 0.8], 0.55),
     ],
 )
+@pytest.mark.usefixtures("short_timings")
 def test_the_parameter_trades_hits_for_penetration_on_rotated_and_masked_eyes(
     name, parameters, gamma
 ):
     arrays = people(1600, captures=2, duplicates=0, rows=20, columns=512, rotation=8)
-    results = gpuiris.evaluate(arrays, methods=[name], sweep={METHODS[name].parameter: parameters})[
-        "methods"
-    ][1:]
+    sweep = {METHODS[name].parameter: parameters}
+    results = gpuiris.evaluate(arrays, method=name, sweep=sweep, splits=1)["methods"][1:]
     for rate in ("hit_rate", "penetration_rate"):
         values = [result[rate] for result in results]
         assert values == sorted(values) and values[0] < values[-1]

@@ -1,0 +1,64 @@
+"""The recommendation, from figures written by hand, since real ones depend on timing."""
+
+import pytest
+
+from gpuiris.evaluation.finding import conclude
+
+
+def row(label, speed_up, lost, thesis_mode=False):
+    return {
+        "label": label,
+        "thesis_mode": thesis_mode,
+        "speed_up": speed_up,
+        "matches_lost": lost,
+        "matches": {"exhaustive": 5000},
+        "pays_from": {"seconds": {"enrolled": 2718, "extrapolated": False}},
+        "probes_per_second": 200 * speed_up,
+        "operating_point": {"threshold": 0.35},
+        "workload": {"timed_probes": 1000, "by_size": [{"enrolled": 16}]},
+    }
+
+
+def finding(*rows, enrolled=100_000, baseline_speed=1):
+    return conclude(
+        {
+            "methods": [row("exhaustive", baseline_speed, 0), *rows],
+            "backend": "cpu (Numba)",
+            "settings": {"threshold": None, "fpir": None},
+            "data": {"templates": 2000},
+            "split": {"enrolled": enrolled, "distractors": 0},
+            "label_errors": [],
+            "label_check": {"threshold": 0.37},
+            "failures_to_enrol": {"count": 0},
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "recommended", "reason"),
+    [
+        ([row("a", 14, 0), row("b", 20, 0.016)], "a", "b is 20 times as fast as exhaustive"),
+        ([row("a", 14, 0), row("b", 20, 0.001)], "b", "lost 0.10% of the matches"),
+        ([row("a", 1.2, 0)], "exhaustive", "try a: it lost no match, and is faster from about 2,7"),
+        ([row("a", 9, 0.4)], "exhaustive", "but lost 40.00%"),
+        ([row("a", 9, 0, thesis_mode=True)], "exhaustive", "No method that a search can use"),
+    ],
+)
+def test_the_fastest_method_that_keeps_the_matches(rows, recommended, reason):
+    found = finding(*rows)
+    assert found["recommended"] == recommended and found["headline"].startswith(
+        f"Use {recommended} "
+    )
+    assert reason in " ".join(found["reasons"])
+    assert not found["too_small_for_speed"]
+
+
+def test_what_is_too_small_depends_on_the_backend():
+    assert "--enrolled 100000." in finding(enrolled=217)["size"]
+    assert "--enrolled 1000000." in finding(baseline_speed=1000)["size"]
+
+
+def test_both_thresholds_are_explained():
+    note = finding()["threshold"]
+    assert "0.35, derived for an FPIR of 0.0001 among the 100,000" in note
+    assert "0.37, the default for all 2,000" in note
