@@ -1,7 +1,7 @@
 """ProbeRange iris identification and de-duplication on GPUs and CPUs."""
 
 from gpuiris.api.compare import compare
-from gpuiris.api.dedup import Deduplication, dedup, recluster
+from gpuiris.api.dedup import dedup
 from gpuiris.api.demo import demo
 from gpuiris.api.doctor import doctor
 from gpuiris.api.encode import encode
@@ -13,7 +13,9 @@ from gpuiris.api.index import index
 from gpuiris.api.info import info
 from gpuiris.api.jobfile import run
 from gpuiris.api.plan import plan
+from gpuiris.api.recluster import recluster
 from gpuiris.api.remove import remove
+from gpuiris.api.repair import repair
 from gpuiris.api.synth import synth
 from gpuiris.core.errors import GpuirisError
 from gpuiris.core.progress import show_progress
@@ -22,6 +24,7 @@ from gpuiris.evaluation.custom import CustomMethod
 from gpuiris.evaluation.forest import Forest
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
+from gpuiris.linkage.run import Deduplication
 from gpuiris.search.settings import Settings
 
 __all__ = [
@@ -49,6 +52,7 @@ __all__ = [
     "plan",
     "recluster",
     "remove",
+    "repair",
     "run",
     "show_progress",
     "synth",

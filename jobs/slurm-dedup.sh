@@ -47,7 +47,9 @@ until [ -s "$private/scheduler.json" ]; do
     kill -0 $!
     sleep 0.2
 done
-srun --kill-on-bad-exit=0 dask worker --nthreads 1 --memory-limit 0 "${quiet[@]}" &
+# srun does not inherit --cpus-per-task from sbatch in every version of SLURM.
+srun --kill-on-bad-exit=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    dask worker --nthreads 1 --memory-limit 0 "${quiet[@]}" &
 
 address=$(grep -o -m1 'tls://[^"]*' "$private/scheduler.json")
 gpuiris dedup "$gallery" -o "$run" --scheduler "$address" --resume "$@"

@@ -1,4 +1,8 @@
 import csv
+import io
+import itertools
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -80,3 +84,34 @@ def wait_for(condition, *processes, seconds=120):
 
 def parts_saved(folder):
     return len(list(Path(folder).glob("part-*.h5")))
+
+
+def killed(action, moment):
+    """Run `action` in a child that gets SIGKILL just before its `moment`-th call that opens,
+    writes, syncs, renames or deletes a file. False if it finished first."""
+    if not (child := os.fork()):
+        names, calls = {"open", "write", "fsync", "replace", "unlink", "mkdir"}, itertools.count()
+        lines = itertools.count()
+
+        def count(frame, event, function):
+            if event != "c_call" or function.__name__ not in names:
+                return
+            owner = function.__self__
+            if isinstance(owner, str | io.StringIO):
+                return
+            # Most lines of a table go no further than its buffer.
+            if isinstance(owner, io.TextIOWrapper) and next(lines) % 50:
+                return
+            if next(calls) == moment:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        status = 1
+        try:
+            sys.setprofile(count)
+            action()
+            status = 0
+        finally:
+            os._exit(status)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return code != 0

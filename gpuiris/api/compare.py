@@ -1,90 +1,83 @@
-"""Explains one pair of templates."""
+"""`compare`: explains one pair of templates."""
 
 from typing import Any
 
 import numpy as np
 
+from gpuiris.api.verbs import verb
 from gpuiris.backends import choose
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
-from gpuiris.core.scores import NO_MIN_KEY
-from gpuiris.core.templates import Array, Templates
+from gpuiris.core.records import as_labels
+from gpuiris.core.scores import NO_MIN_KEY, Scoring
+from gpuiris.core.templates import Templates
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, read_records
 from gpuiris.gallery import Gallery
+from gpuiris.linkage.pictures import agreeing_bits, picture
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, opened
 
-PICTURE_ROWS, PICTURE_COLUMNS = 5, 64
+
+def _enrolled(gallery: Gallery, record_id: str) -> Templates:
+    numbers = gallery.find("ids", as_labels([record_id]))
+    if not len(numbers):
+        raise InputError(f"{gallery.path} has no record {record_id!r}.")
+    return gallery.templates(numbers)
 
 
-def _agreement(probe: Templates, other: Templates, shift: int) -> tuple[Array, Array]:
-    (code, mask), (their_code, their_mask) = probe.rotated(shift).unpack(), other.unpack()
-    return ((code == their_code) & mask & their_mask)[0], (mask & their_mask)[0]
+def _read(source: Input, format: str | None) -> Templates:
+    return read_records([source], InputOptions(format), most=1).templates
 
 
-def picture(probe: Templates, other: Templates, shift: int) -> list[str]:
-    """One aligned pair in coarse cells: the tenths of valid bits that agree, or "-" if most are
-    masked. A cell tells nothing of either code's own bits."""
-    agreeing, valid = _agreement(probe, other, shift)
-    sums = np.array([agreeing, valid, np.ones_like(valid)], np.int32)
-    for axis, cells in ((1, PICTURE_ROWS), (2, PICTURE_COLUMNS)):
-        size = sums.shape[axis]
-        sums = np.add.reduceat(sums, np.unique(np.arange(cells) * size // cells), axis)
-    tenths = np.minimum(10 * sums[0] // np.maximum(sums[1], 1), 9).astype(str)
-    return ["".join(row) for row in np.where(4 * sums[1] < sums[2], "-", tenths)]
+def _scores_by_shift(probe: Templates, other: Templates, scoring: Scoring) -> dict[int, float]:
+    scores = {}
+    for shift in sorted(scoring.shifts.tolist()):
+        agreeing, valid = agreeing_bits(probe, other, shift)
+        if valid.any():
+            scores[shift] = float(scoring.score((valid & ~agreeing).sum(), valid.sum()))
+    return scores
 
 
-def _enrolled(gallery: Gallery, names: list[str]) -> Templates:
-    ids = gallery.labels().ids
-    numbers = [np.flatnonzero((ids == name.encode()) & (ids != b"")) for name in names]
-    for name, found in zip(names, numbers, strict=True):
-        if not len(found):
-            raise InputError(f"{gallery.path} has no record {name!r}.")
-    return gallery.templates(np.concatenate(numbers))
-
-
-def _given(probe: Input, other: Input, format: str | None) -> Templates:
-    own, theirs = (
-        read_records([item], InputOptions(format), most=1).templates for item in (probe, other)
-    )
-    if len(own) + len(theirs) != 2 or own.geometry != theirs.geometry:
-        raise InputError("Give two inputs of one template each, and of one geometry.")
-    return Templates.join([own, theirs])
-
-
+@verb
 def compare(
     probe: Input,
     other: Input,
     gallery: PathLike | Gallery | None = None,
     format: str | None = None,
-    **settings: Any,
+    *,
+    backend: str | None = None,
+    max_shift: int | None = None,
+    score: str | None = None,
+    threshold: float | None = None,
+    fpir: float | None = None,
 ) -> dict[str, Any]:
     """Two inputs of one template each; or two ids in `gallery`, judged at its threshold."""
-    chosen = Settings.from_keywords(**settings)
-    threshold = chosen.threshold
+    settings = Settings.from_keywords(
+        backend=backend, max_shift=max_shift, score=score, threshold=threshold, fpir=fpir
+    )
     if gallery is None:
-        pair = _given(probe, other, format)
+        first, second = _read(probe, format), _read(other, format)
+        if first.geometry != second.geometry:
+            raise InputError("Give two inputs of one template each, and of one geometry.")
     else:
-        pair = _enrolled(opened(gallery), [str(probe), str(other)])
-        threshold = Setup.make(opened(gallery), chosen).threshold.value
-    scoring = chosen.scoring(pair.geometry)
-    hits = choose("numpy")[0].score_pairs(
-        pair, pair, np.array([[0], [1]]), scoring, np.full(2, NO_MIN_KEY)
+        snapshot = opened(gallery)
+        first, second = _enrolled(snapshot, str(probe)), _enrolled(snapshot, str(other))
+        threshold = Setup.make(snapshot, settings).threshold.value
+    scoring = settings.scoring(first.geometry)
+    reference, _ = choose("numpy")
+    hits = reference.score_pairs(
+        first, second, np.zeros((2, 1), int), scoring, np.array([NO_MIN_KEY])
     )
     if not len(hits):
         return {"score": None, "threshold": threshold, "match": False}
-    counts = {s: _agreement(pair[:1], pair[1:], s) for s in sorted(scoring.shifts.tolist())}
+    match = None
+    if threshold is not None:
+        match = bool(hits.rank_key(scoring)[0] >= scoring.min_key(threshold))
     return {
         **{name: column.item() for name, column in hits.described(scoring).items()},
         "threshold": threshold,
-        "match": None
-        if threshold is None
-        else bool(hits.rank_key(scoring)[0] >= scoring.min_key(threshold)),
-        "by_shift": {
-            shift: float(scoring.score((valid & ~agreeing).sum(), valid.sum()))
-            for shift, (agreeing, valid) in counts.items()
-            if valid.any()
-        },
-        "picture": picture(pair[:1], pair[1:], int(hits.shift[0])),
+        "match": match,
+        "by_shift": _scores_by_shift(first, second, scoring),
+        "picture": picture(first, second, int(hits.shift[0])),
     }

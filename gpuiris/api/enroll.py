@@ -9,6 +9,7 @@ from gpuiris.api.verbs import verb
 from gpuiris.core.checks import require_number
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
+from gpuiris.core.provenance import Provenance
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.gallery.writer import writing
@@ -56,5 +57,6 @@ def enroll(
         enrolled = writer.end - start
         if before is None and not enrolled:
             raise InputError("The input holds no usable record, so no gallery was created.")
-        writer.commit(intake.encoder)
+        counts = {"enrolled": enrolled, "skipped": len(intake.skipped)}
+        writer.commit("enroll", Provenance.of([*inputs, labels]), counts, intake.encoder)
     return Enrolment(enrolled, enrolled + len(before or ()), intake.skipped)

@@ -26,10 +26,10 @@ def export(gallery: PathLike, output: PathLike, overwrite: bool = False) -> int:
 
     def chunks(name: str) -> Iterator[Array]:
         for segment in opened.segments():
-            own = live[segment.first : segment.first + len(segment)]
-            if not segment.valid_bits[own].all():
+            kept = live[segment.first : segment.first + len(segment)]
+            if not segment.valid_bits[kept].all():
                 raise GalleryError("A record was removed during the export. Export again.")
-            yield getattr(segment.templates(), name)[own]
+            yield getattr(segment.templates(), name)[kept]
 
     texts = {"ids": labels.ids, "subjects": labels.subjects, "eyes": EYE_NAMES[labels.eyes]}
     arrays: dict[str, Any] = {name: chunks(name) for name in ("codes", "masks")}

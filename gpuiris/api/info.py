@@ -6,24 +6,17 @@ from gpuiris.api.verbs import verb
 from gpuiris.core.files import PathLike
 from gpuiris.core.progress import track
 from gpuiris.gallery import Gallery
-from gpuiris.gallery.manifest import FORMAT
 
 
 @verb
 def info(gallery: PathLike, verify: bool = False) -> dict[str, Any]:
     """Describe a gallery; with `verify`, check every checksum first."""
     opened = Gallery(gallery)
-    manifest, side_files = opened.manifest, opened.index_files.files()
+    manifest, index_files = opened.manifest, opened.index_files.files()
     if verify:
-        with track("Verifying", len(manifest.segments) + len(side_files), "files") as advance:
-            for segment in opened.segments():
-                segment.store.verify()
-                advance(1)
-            for path in side_files:
-                if store := opened.index_files.load(path):
-                    store.verify()
-                advance(1)
-    kinds = [path.name.split("-")[0] for path in side_files]
+        with track("Verifying", len(manifest.segments) + len(index_files), "files") as advance:
+            opened.verify(advance)
+    kinds = [path.name.split("-")[0] for path in index_files]
     return {
         "templates": len(opened),
         "removed": opened.end - len(opened),
@@ -32,7 +25,7 @@ def info(gallery: PathLike, verify: bool = False) -> dict[str, Any]:
         "encoder": manifest.encoder,
         "segments": len(manifest.segments),
         "side_files": {kind: kinds.count(kind) for kind in dict.fromkeys(kinds)},
-        "format": FORMAT,
+        "format": manifest.format,
         "generation": manifest.generation,
         "verified": verify,
     }

@@ -4,40 +4,38 @@ import inspect
 import string
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from gpuiris.api.dedup import dedup, recluster
+from gpuiris.api.dedup import dedup
 from gpuiris.api.enroll import enroll
 from gpuiris.api.identify import identify
 from gpuiris.api.index import index
 from gpuiris.api.info import info
+from gpuiris.api.recluster import recluster
 from gpuiris.core.checks import require_choice
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
-from gpuiris.linkage.subjects import EYE_RULES
-from gpuiris.search.settings import Settings
+from gpuiris.linkage.rule import EYE_RULES
+from gpuiris.search.settings import Settings, SettingsKeywords
 
 VERBS: dict[str, Callable[..., Any]] = {
     verb.__name__: verb for verb in (enroll, index, identify, dedup, recluster, info)
 }
-PATHS = ("gallery", "output", "since", "run", "labels", "marks")
-LISTS = ("inputs", "probes")
+PATHS = ("gallery", "output", "since", "run", "labels")
+PATH_LISTS = ("inputs", "probes", "marks")  # each takes one path or several
 MAX_BYTES = 1 << 20
 
 
 def _expected(verb: Callable[..., Any]) -> dict[str, Any]:
     """A step's keys are its verb's parameters: for each, its type and `...` if it is required."""
-    hints, expected = get_type_hints(verb), dict[str, Any]()
+    hints = get_type_hints(verb)
+    hints |= dict.fromkeys(PATHS, str) | dict.fromkeys(PATH_LISTS, list[str] | str)
+    expected: dict[str, Any] = {}
     for name, parameter in inspect.signature(verb).parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            expected |= {field.name: (field.type, None) for field in fields(Settings)}
-        else:
-            kind = list[str] | str if name in LISTS else str if name in PATHS else hints[name]
-            # A job's results are of no use unless they are written.
-            required = parameter.default is parameter.empty or name == "output"
-            expected[name] = (kind, ... if required else None)
+        # A job's results are of no use unless they are written.
+        required = parameter.default is parameter.empty or name == "output"
+        expected[name] = (hints[name], ... if required else None)
     return expected
 
 
@@ -66,21 +64,27 @@ def _call(step: dict[str, Any], folder: Path) -> tuple[str, list[Any], dict[str,
         raise InputError(
             f"'{problem['loc'][0]}': {problem['msg']}. {command} takes: {', '.join(expected)}."
         ) from None
-    settings = {field.name: step[field.name] for field in fields(Settings) if field.name in step}
-    if "method" not in step and (command == "index" or "since" in step):
-        # The step has another default method, or inherits one; its options are checked then.
-        settings = {name: settings[name] for name in settings.keys() - {"recall", "options"}}
-    Settings(**settings)
+    Settings.from_keywords(**{name: step.get(name) for name in SettingsKeywords.__annotations__})
+    if command != "index" and not step.keys() & {"method", "since", "resume"}:
+        # Otherwise the method may be another than the default, and its options are checked then.
+        Settings(recall=step.get("recall"), options=step.get("options", {})).check_method_options()
     if "eyes" in step:
         require_choice("eyes", step["eyes"], EYE_RULES)
-    step |= {name: folder / Path(step[name]).expanduser() for name in PATHS if name in step}
+    _resolve_paths(step, folder)
     arguments = [step.pop("gallery")]
-    for given in (step.pop(name) for name in LISTS if name in step):
-        arguments += [
-            folder / Path(path).expanduser()
-            for path in ([given] if isinstance(given, str) else given)
-        ]
+    for name, parameter in inspect.signature(VERBS[command]).parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            arguments += step.pop(name)
     return command, arguments, step
+
+
+def _resolve_paths(step: dict[str, Any], folder: Path) -> None:
+    """A step's paths are relative to the job file's `folder`."""
+    for name in step.keys() & PATHS:
+        step[name] = folder / Path(step[name]).expanduser()
+    for name in step.keys() & PATH_LISTS:
+        paths = [step[name]] if isinstance(step[name], str) else step[name]
+        step[name] = [folder / Path(path).expanduser() for path in paths]
 
 
 def run_steps(job: PathLike, variables: Mapping[str, str]) -> Iterator[tuple[str, Any]]:

@@ -4,10 +4,8 @@ import atexit
 import gc
 import logging
 import os
-import resource
 import signal
 import sys
-from contextlib import suppress
 
 from gpuiris.core.errors import GpuirisError
 from gpuiris.core.progress import log, show_progress
@@ -24,9 +22,6 @@ def main() -> None:
     log.setLevel(logging.INFO)
     # ProbeRange systems end a job with SIGTERM; save the checkpoint then, as for Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(ValueError, OSError):  # each open segment takes a descriptor
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     try:
         with show_progress():
             app(prog_name="gpuiris")

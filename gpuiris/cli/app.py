@@ -24,6 +24,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         gallery_commands.index,
         gallery_commands.info,
         gallery_commands.export,
+        gallery_commands.repair,
     ],
     "Making templates": [template_commands.encode, template_commands.synth],
     "Trying and measuring": [

@@ -87,3 +87,13 @@ def index(
         options=shared.method_options(options),
     )
     reports.fields(fitted)
+
+
+def repair(
+    gallery: shared.GalleryPath,
+    drop_missing: Annotated[
+        bool, Option("--drop-missing", help="Give up what was in files of which there is no copy.")
+    ] = False,
+) -> None:
+    """Rebuild a lost or stale manifest from the segments. No removed record comes back."""
+    reports.repair(gpuiris.repair(gallery, drop_missing=drop_missing))

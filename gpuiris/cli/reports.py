@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpuiris import Deduplication, Enrolment, Identification
+from gpuiris.gallery.repair import Repair
 
 
 def _skipped(skipped: Iterable[tuple[str, str]]) -> None:
@@ -19,13 +20,15 @@ def _search(summary: dict[str, Any]) -> None:
         share = f", with {100 * work['fraction']:.3g}% of an exhaustive search's bit comparisons"
         share *= summary["method"] != "exhaustive"
         print(f"Searched {work['pairs']:,} pairs in {summary['search_seconds']:.3g} s{share}.")
+    if method := misses.get("inherited_from"):
+        print(f"The older pairs are from a run by {method}, and what it missed is still missing.")
     if misses["mates"]:
         low, high = misses["interval"]
         print(
             f"Estimated miss rate within {misses['band']} of the threshold: {misses['rate']:.2%} "
             f"(95% interval {low:.2%} to {high:.2%}), from {misses['mates']:,} planted mates."
         )
-    elif summary["method"] != "exhaustive":
+    elif summary["method"] != "exhaustive" or "inherited_from" in misses:
         exact = misses["rate"] == 0
         print(
             "Estimated miss rate:",
@@ -46,6 +49,12 @@ def _search(summary: dict[str, Any]) -> None:
 def enrolment(result: Enrolment) -> None:
     _skipped(result.skipped)
     print(f"Enrolled {result.enrolled:,} templates; the gallery holds {result.templates:,}.")
+
+
+def repair(result: Repair) -> None:
+    outcome = "Rebuilt the manifest" if result.changed else "Nothing needed repair"
+    lost = f" {result.lost:,} records are lost." if result.lost else ""
+    print(f"{outcome}; the gallery holds {result.templates:,} templates.{lost}")
 
 
 def identification(result: Identification) -> None:

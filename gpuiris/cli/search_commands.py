@@ -122,7 +122,9 @@ def recluster(
     run: Annotated[Path, Argument(help="A finished run of dedup.")],
     output: shared.RunPath,
     threshold: Annotated[float | None, Option(help="A stricter threshold than the run's.")] = None,
-    marks: Annotated[Path | None, Option(help="The table that the review page saved.")] = None,
+    marks: Annotated[
+        list[Path] | None, Option(help="A table that the review page saved; may be repeated.")
+    ] = None,
     eyes: shared.Eyes = None,
     same_side: shared.SameSide = None,
     parquet: shared.Parquet = False,

@@ -1,5 +1,6 @@
 """Files that only their owner can read, and that appear whole or not at all."""
 
+import errno
 import json
 import os
 import tempfile
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from gpuiris.core.errors import BusyError
+from gpuiris.core.errors import BusyError, OutputError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -23,7 +24,7 @@ def make_folder(path: Path) -> None:
             folder.mkdir(mode=0o700, exist_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -39,9 +40,9 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = Path(name)
     try:
         yield draft
-        _sync(draft)
+        sync(draft)
         draft.replace(path)
-        _sync(path.parent)
+        sync(path.parent)
     except OSError as error:
         if error.errno and not error.filename:
             raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
@@ -51,15 +52,24 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
     """Be the only writer of `folder`. The lock ends with the process, however that ends."""
     from filelock import FileLock, Timeout
 
+    # The fallback would be a lock that outlives a killed process.
+    lock = FileLock(folder / LOCK, timeout=wait_seconds, mode=0o600, fallback_to_soft=False)
     try:
-        held = FileLock(folder / LOCK, timeout=0, mode=0o600).acquire()
+        held = lock.acquire()
     except Timeout:
         raise BusyError(
             f"Another process is writing to {folder}. Try again when it has finished."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise OutputError(
+            f"The filesystem of {folder} has no file locks, so two writers could not be kept "
+            "apart. Mount it with locks (`flock` on Lustre), or write to another filesystem."
         ) from None
     with held:
         yield

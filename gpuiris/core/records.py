@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,15 @@ BLANK_MIN_BITS = 128  # fewer valid bits than this can be one-sided by chance
 def as_text(labels: Array) -> Array:
     """UTF-8 byte strings as text."""
     return labels.astype(np.dtypes.StringDType())
+
+
+def texts(labels: Array) -> list[str]:
+    return [label.decode() for label in labels.tolist()]
+
+
+def as_labels(names: Iterable[str]) -> Array:
+    """Text as UTF-8 byte strings."""
+    return np.array([name.encode() for name in names], "S")
 
 
 def quoted(label: bytes) -> str:
@@ -50,6 +59,11 @@ class Labels:
     def __getitem__(self, rows: Rows) -> Labels:
         return Labels(self.ids[rows], self.subjects[rows], self.eyes[rows])
 
+    @property
+    def names(self) -> Array:
+        """Each record's subject. A record with none is a subject of its own, named by its id."""
+        return np.where(self.subjects != b"", self.subjects, self.ids)
+
 
 @dataclass(frozen=True)
 class Records:
@@ -66,6 +80,20 @@ class Records:
 
     def __getitem__(self, rows: Rows) -> Records:
         return Records(self.templates[rows], self.labels[rows])
+
+    def blanked(self, rows: Array) -> Records:
+        """A copy with nothing left of these rows: no bit, id, subject or eye."""
+
+        def blank(array: Array) -> Array:
+            copy = np.array(array)
+            copy[rows] = array.dtype.type()
+            return copy
+
+        templates, labels = self.templates, self.labels
+        return Records(
+            Templates(blank(templates.codes), blank(templates.masks), templates.columns),
+            Labels(blank(labels.ids), blank(labels.subjects), blank(labels.eyes)),
+        )
 
 
 def failed_encodings(templates: Templates) -> dict[int, str]:

@@ -145,6 +145,10 @@ class Hits:
         first = self.probe.min() if len(self) else 0
         return self[np.argsort((self.probe - first) * width + self.gallery, kind="stable")]
 
+    def by_later_record(self) -> Hits:
+        """In a de-duplication's order: by the later record, `gallery`, and then the earlier."""
+        return self.swapped().by_pair().swapped()
+
     def distinct(self) -> Hits:
         """Each pair once, in order."""
         hits = self.by_pair()

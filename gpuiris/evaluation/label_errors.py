@@ -11,7 +11,7 @@ from gpuiris.core.records import EYE_NAMES
 from gpuiris.core.templates import Array
 from gpuiris.evaluation.dataset import Dataset, scratch_gallery
 from gpuiris.gallery import Gallery
-from gpuiris.linkage.findings import Groups
+from gpuiris.linkage.groups import Groups
 from gpuiris.search.runners import find_pairs
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup
@@ -78,9 +78,8 @@ class LabelErrors:
         """The dataset with each matching pair made one eye of one person."""
 
         def linked(numbers: Array) -> Array:
-            groups = Groups(numbers.max() + 1)
+            groups = Groups()
             groups.link(*numbers[self.rows])
-            merged_numbers: Array = groups.of[numbers]
-            return merged_numbers
+            return groups.of(numbers)
 
         return Dataset(self.dataset.records, linked(self.dataset.person), linked(self.dataset.eye))

@@ -1,41 +1,39 @@
-"""Side files: indexes and calibrations, which any reader may build and publish.
+"""Index files: indexes and calibrations, which any reader may build and publish.
 
-A side file is named `KIND-CONTENT-SETTINGS.h5`. CONTENT is the digest of the segment or of the
+An index file is named `KIND-CONTENT-SETTINGS.h5`. CONTENT is the digest of the segment or of the
 segments that it describes, so a stale one is never used, and the next writer deletes it.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gpuiris.core.errors import DamagedFileError
-from gpuiris.core.files import make_folder
+from gpuiris.core.files import PARTIAL, make_folder
 from gpuiris.core.progress import log
 from gpuiris.core.version import VERSION
 from gpuiris.gallery.manifest import Manifest
-from gpuiris.gallery.store import MappedStore, Store, fingerprint
+from gpuiris.gallery.store import Store, fingerprint
+from gpuiris.gallery.stored_file import OpenFile, StoredFile
 
 FOLDER = "index"
-ANY_CONTENT = "all"
+ANY_CONTENT = "all"  # for a file that holds the user's choices, and nothing of the records
 REMEDY = "Delete it; the next search builds it again."
 
 
-def _current(manifest: Manifest) -> set[str]:
-    settled = (manifest.content(1 << k) for k in range(len(manifest.segments).bit_length()))
-    return {
-        ANY_CONTENT,
-        manifest.content(),
-        *settled,
-        *(entry.digest for entry in manifest.segments),
-    }
+def _is_stale(path: Path, manifest: Manifest) -> bool:
+    content = path.name.split("-")[1]
+    return content != ANY_CONTENT and content not in manifest.contents
 
 
 class IndexFiles:
+    """The index files of one gallery. Each is read and checked once, however often it is used."""
+
     def __init__(self, gallery: Path) -> None:
         self._gallery = gallery
         self._folder = gallery / FOLDER
-        self._warned = False
+        self._loaded: dict[Path, StoredFile] = {}
+        self._unpublished: dict[Path, Store] = {}
 
     def path(self, kind: str, content: str, settings: Any) -> Path:
         # Another release may build differently. The user's own choices outlive releases.
@@ -45,42 +43,60 @@ class IndexFiles:
     def files(self) -> list[Path]:
         return sorted(self._folder.glob("*-*-*.h5"))
 
-    def load(self, path: Path) -> MappedStore | None:
+    def load(self, path: Path) -> OpenFile | None:
+        """The file's arrays, which stay readable even if a writer deletes it; or None."""
         try:
-            store = MappedStore(path, REMEDY)
+            file = self._loaded.pop(path, None) or StoredFile(path, REMEDY)
+            if file.note["name"] != path.name:
+                raise DamagedFileError(f"{path} was built for other content. {REMEDY}")
+            opened = file.open()
+            if opened.copied:
+                opened.verify()  # reads all of it now, since it could vanish in mid-search
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
-        if store.note["name"] != path.name:
-            raise DamagedFileError(f"{path} was built for other content. {REMEDY}")
-        return store
+        if path.name.split("-")[1] != ANY_CONTENT:  # only that kind is ever given new content
+            self._loaded[path] = file
+        return opened
 
     def publish(self, path: Path, arrays: dict[str, Any], value: Any = None) -> None:
         make_folder(self._folder)
         Store(arrays, {"name": path.name, "value": value}).write(path)
+        self._loaded.pop(path, None)
         # A removal that committed meanwhile must not leave its record behind in here.
-        if path.name.split("-")[1] not in _current(Manifest.read(self._gallery)):
+        if _is_stale(path, Manifest.read(self._gallery)):
             path.unlink(missing_ok=True)
 
     def obtain(self, path: Path, build: Callable[[], tuple[dict[str, Any], Any]]) -> Store:
         """The file at `path`, built from `build()`'s arrays and value if it is missing."""
-        if store := self.load(path):
+        if store := self._unpublished.get(path) or self.load(path):
             return store
         arrays, value = build()
         try:
             self.publish(path, arrays, value)
+        except FileNotFoundError:
+            pass  # a writer swept the draft away
         except OSError as error:
-            if not self._warned:
+            if not self._unpublished:
                 log.warning(
                     f"Cannot write to {self._folder} ({error.strerror}); "
                     "what the search needs is built in memory, for this run only."
                 )
-            self._warned = True
-        return self.load(path) or Store(arrays, {"value": value})
+        return self.load(path) or self.keep(path, lambda: Store(arrays, {"value": value}))
+
+    def keep(self, path: Path, build: Callable[[], Store]) -> Store:
+        """What would be the file at `path`, held in memory and never published."""
+        if path not in self._unpublished:
+            self._unpublished[path] = build()
+        return self._unpublished[path]
+
+    def forget_stale(self, manifest: Manifest) -> None:
+        """Release the memory and maps of content that is gone."""
+        for held in (self._loaded, self._unpublished):
+            for path in [path for path in list(held) if _is_stale(path, manifest)]:
+                held.pop(path, None)
 
     def sweep(self, manifest: Manifest) -> None:
         """Delete the files of content that is gone, and unfinished ones, which may hold some."""
-        keep = _current(manifest)
-        stale = [path for path in self.files() if path.name.split("-")[1] not in keep]
-        for path in [*stale, *self._folder.glob(".*.partial")]:
-            with suppress(FileNotFoundError):
-                path.unlink()
+        stale = [path for path in self.files() if _is_stale(path, manifest)]
+        for path in [*stale, *self._folder.glob(f".*{PARTIAL}")]:
+            path.unlink(missing_ok=True)

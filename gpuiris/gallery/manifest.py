@@ -1,22 +1,27 @@
-"""The small JSON file that says what a gallery holds. Swapping it commits a change."""
+"""The small JSON file that says what a gallery holds."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from gpuiris.core.errors import DamagedFileError, GalleryError
 from gpuiris.core.files import write_json
 from gpuiris.core.templates import Geometry
 from gpuiris.gallery.store import fingerprint
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
-RESTORE = "Restore it from a backup."
+RESTORE = "Restore that file from a backup."
 
 MAX_SEGMENT_ROWS = 1 << 16
 MAX_SEGMENT_BYTES = 1 << 28
+
+# Names one enrolment: the count of enrolment numbers after it, and a random token.
+Stamp: TypeAlias = tuple[int, str]
 
 
 def segment_rows_for(geometry: Geometry) -> int:
@@ -42,8 +47,9 @@ class SegmentEntry:
 class Manifest:
     """Segment i holds the enrolment numbers from i * segment_rows on, without gaps.
 
-    `history` has, for each enrolment, the count of numbers after it and a random token, which
-    tells a gallery from a copy that has gone its own way. Generation 0 is a gallery being created.
+    `generation` counts the changes. `history` has a stamp for each enrolment, which tells a
+    gallery from a copy that has since been given other records. `journal` and `marks` are the
+    names of those files. Format 1 has neither, and is otherwise the same as format 2.
     """
 
     generation: int = 0
@@ -52,46 +58,90 @@ class Manifest:
     encoder: str | None = None
     segment_rows: int = 0
     segments: tuple[SegmentEntry, ...] = ()
-    history: tuple[tuple[int, str], ...] = ()
+    history: tuple[Stamp, ...] = ()
+    journal: str | None = None
+    marks: str | None = None
+    format: int = FORMAT
 
-    @property
+    @cached_property
     def end(self) -> int:
         """The next enrolment number."""
         return sum(entry.rows for entry in self.segments)
 
-    @property
+    @cached_property
     def live(self) -> int:
         return sum(entry.live for entry in self.segments)
 
-    def content(self, segments: int | None = None) -> str:
-        """A name for what the gallery holds, or its first `segments` do."""
+    @cached_property
+    def files(self) -> frozenset[str]:
+        """The names of all the files that make up the gallery, but for the manifest itself."""
+        documents = (name for name in (self.journal, self.marks) if name)
+        return frozenset([*(entry.file for entry in self.segments), *documents])
+
+    @cached_property
+    def content(self) -> str:
+        """A name for the records that the gallery holds."""
+        return self.content_of_first(len(self.segments))
+
+    def content_of_first(self, segments: int) -> str:
         return fingerprint([entry.digest for entry in self.segments[:segments]])
+
+    @cached_property
+    def contents(self) -> frozenset[str]:
+        """The names of each segment, of the first 1, 2, 4, ... together, and of the whole."""
+        powers = range(len(self.segments).bit_length())
+        leading = (self.content_of_first(1 << power) for power in powers)
+        return frozenset([self.content, *leading, *(entry.digest for entry in self.segments)])
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {field.name: getattr(self, field.name) for field in fields(self)}
+        return stored | {"segments": [vars(entry) for entry in self.segments]}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Manifest:
+        return replace(
+            cls(**stored),
+            segments=tuple(SegmentEntry(**entry) for entry in stored["segments"]),
+            history=tuple(map(tuple, stored["history"])),
+        )
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
-        path = folder / MANIFEST
         try:
-            stored = json.loads(path.read_bytes())
-            version = int(stored["format"])
-            if version > FORMAT:
-                raise GalleryError(
-                    f"{folder} has gallery format {version}, and this gpuiris reads up to "
-                    f"{FORMAT}. Upgrade gpuiris."
-                )
-            if stored.pop("checksum") != fingerprint(stored):
-                raise ValueError("it fails its checksum")
+            return _parse((folder / MANIFEST).read_bytes(), folder)
         except (FileNotFoundError, NotADirectoryError):
+            if any(folder.glob("segment-*.h5")):
+                raise DamagedFileError(
+                    f"{folder / MANIFEST} is missing. {repair_advice(folder)}"
+                ) from None
             raise not_a_gallery(folder) from None
-        except (ValueError, KeyError, TypeError) as error:
-            raise DamagedFileError(f"{path} is damaged ({error}). {RESTORE}") from error
-        del stored["format"]
-        stored["segments"] = tuple(SegmentEntry(**entry) for entry in stored["segments"])
-        stored["history"] = tuple(map(tuple, stored["history"]))
-        return cls(**stored)
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, **asdict(self)}
-        write_json(folder / MANIFEST, {**content, "checksum": fingerprint(content)})
+        stored = self.to_json()
+        write_json(folder / MANIFEST, stored | {"checksum": fingerprint(stored)})
+
+
+@lru_cache(maxsize=4)  # a search reads the manifest often, and a large one is slow to parse
+def _parse(text: bytes, folder: Path) -> Manifest:
+    try:
+        stored = json.loads(text)
+        version = int(stored["format"])
+        if version > FORMAT:
+            raise GalleryError(
+                f"{folder} has gallery format {version}, and this gpuiris reads up to "
+                f"{FORMAT}. Upgrade gpuiris."
+            )
+        if stored.pop("checksum") != fingerprint(stored):
+            raise ValueError("it fails its checksum")
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedFileError(
+            f"{folder / MANIFEST} is damaged ({error}). {repair_advice(folder)}"
+        ) from error
+    return Manifest.from_json(stored)
+
+
+def repair_advice(folder: Path) -> str:
+    return f"Run `gpuiris repair {folder}`, which rebuilds the manifest from the segments."
 
 
 def not_a_gallery(folder: Path) -> GalleryError:

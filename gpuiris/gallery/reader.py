@@ -2,136 +2,192 @@
 
 from __future__ import annotations
 
-import resource
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from gpuiris.core.errors import DamagedFileError, GalleryError
+from gpuiris.core.errors import GalleryError
 from gpuiris.core.files import PathLike
-from gpuiris.core.records import Labels, Records
-from gpuiris.core.templates import Array, Geometry, Rows, Templates
-from gpuiris.gallery.index_files import IndexFiles
-from gpuiris.gallery.manifest import RESTORE, Manifest, SegmentEntry, not_a_gallery
-from gpuiris.gallery.store import MappedStore, Store, fingerprint
+from gpuiris.core.records import Labels, Records, among
+from gpuiris.core.templates import Array, Geometry, Templates
+from gpuiris.gallery.documents import read_document
+from gpuiris.gallery.journal import Journal
+from gpuiris.gallery.manifest import Manifest, SegmentEntry, Stamp, not_a_gallery
+from gpuiris.gallery.marks import Mark
+from gpuiris.gallery.segment import OpenFiles, Segment
+from gpuiris.gallery.staging import current_manifest
+from gpuiris.gallery.store import fingerprint
 
 
-class Segment:
-    """The records numbered `first` to `first + len(self)`. A removed one has no valid bit or id."""
-
-    def __init__(self, gallery: Gallery, position: int, entry: SegmentEntry, rows: int) -> None:
-        self.first = position * gallery.manifest.segment_rows
-        self.store = MappedStore(gallery.path / entry.file, RESTORE, entry.digest)
-        self._index_files, self._entry, self._rows = gallery.index_files, entry, rows
-        self._indexes: dict[Path, Store] = {}
-        codes, masks = (self.store.read(name, slice(0))[:rows] for name in ("codes", "masks"))
-        valid_bits = self.store.read("valid_bits")[:rows]
-        self._templates = Templates.counted(codes, masks, gallery.geometry.columns, valid_bits)
-
-    def __len__(self) -> int:
-        return self._rows
-
-    @property
-    def valid_bits(self) -> Array:
-        return self._templates.valid_bits
-
-    def templates(self, rows: Rows = slice(None)) -> Templates:
-        """All the templates, of which only `rows` are checked and may be used."""
-        self.store.read("codes", rows)
-        self.store.read("masks", rows)
-        return self._templates
-
-    def labels(self, rows: Rows = slice(None)) -> Labels:
-        columns = (self.store.read(name, rows) for name in ("ids", "subjects", "eyes"))
-        return Labels(*(column[: self._rows][rows] for column in columns))
-
-    def index(
-        self, kind: str, settings: Any, build: Callable[[Templates], dict[str, Any]]
-    ) -> Store:
-        """This segment's index, from `build(templates)` unless it is stored."""
-        path = self._index_files.path(kind, self._entry.digest, settings)
-        if path not in self._indexes:
-            if self._rows < self._entry.rows:  # the file has grown since the snapshot
-                self._indexes[path] = Store(build(self.templates()))
-            else:
-                built = self._index_files.obtain(path, lambda: (build(self.templates()), None))
-                self._indexes[path] = built
-        return self._indexes[path]
+def _scatter(parts: list[tuple[Array, Array]], least_type: DTypeLike) -> Array:
+    """One array from parts, each of which is some values and the indexes that they go to."""
+    widest = np.result_type(least_type, *{values.dtype for values, _ in parts})
+    whole = np.empty(sum(len(values) for values, _ in parts), widest)
+    for values, indexes in parts:
+        whole[indexes] = values
+    return whole
 
 
 class Gallery:
-    """A gallery as it stood when opened. Later appends are not seen; a removal may be."""
+    """An open gallery. What has been read from it stays checked, and in GPU memory.
 
-    def __init__(self, path: PathLike, manifest: Manifest | None = None) -> None:
+    Each search that is given this object sees the gallery as it is when that search begins.
+    The object's own methods show the records that there were when it was opened, less perhaps
+    some that have been removed. `latest` gives a newer snapshot.
+    """
+
+    def __init__(
+        self, path: PathLike, manifest: Manifest | None = None, files: OpenFiles | None = None
+    ) -> None:
         self.path = Path(path).absolute()
-        self.manifest = manifest or Manifest.read(Path(path))
+        self.manifest = manifest or current_manifest(Path(path))
         if self.manifest.generation == 0:
             raise not_a_gallery(Path(path))
         self.geometry = Geometry(self.manifest.rows, self.manifest.columns)
         self.end = self.manifest.end
-        self.index_files = IndexFiles(self.path)
-        self._open: dict[int, Segment] = {}
+        self._files = files or OpenFiles(self.path)
+        self.index_files = self._files.indexes
+        self._segments: dict[int, Segment] = {}
+        self._pinned = manifest is not None
+        self._newer: Gallery | None = None
 
     def __len__(self) -> int:
         return self.manifest.live
 
+    # Other snapshots. They share this one's open files.
+
+    def _snapshot(self, manifest: Manifest) -> Gallery:
+        if self._pinned and manifest == self.manifest:
+            return self
+        return Gallery(self.path, manifest, self._files)
+
+    def latest(self) -> Gallery:
+        """The gallery as it is now."""
+        manifest = current_manifest(self.path)
+        if self._newer is not None and self._newer.manifest == manifest:
+            return self._newer
+        self._files.forget_stale(manifest)
+        latest = self._snapshot(manifest)
+        self._newer = None if latest is self else latest
+        return latest
+
+    def pinned(self) -> Gallery:
+        """This snapshot, for searches that must not see the records enrolled after it."""
+        return Gallery(self.path, self.manifest, self._files)
+
+    def for_search(self) -> Gallery:
+        return self.as_of(self.stamp) if self._pinned else self.latest()
+
+    @property
+    def stamp(self) -> Stamp:
+        """Names this gallery and this range of records, whatever is appended or removed later."""
+        return self.manifest.history[-1]
+
+    def as_of(self, stamp: Stamp) -> Gallery:
+        """The records enrolled up to `stamp`, less those that have been removed by now."""
+        latest = self.latest()
+        history = latest.manifest.history
+        if stamp == latest.stamp:
+            return latest
+        if stamp not in history:
+            raise GalleryError(
+                f"{self.path} is not the gallery that the run was made on, or has been restored "
+                "from a backup that is older than the run. Give that gallery, or make a new run."
+            )
+        full, rest = divmod(stamp[0], latest.manifest.segment_rows)
+        entries = latest.manifest.segments[:full]
+        if rest:
+            last = latest.manifest.segments[full]
+            if rest < last.rows:
+                # This digest names no file, so the segment is read from its successor, `last`.
+                live = np.count_nonzero(latest.segment(full).valid_bits[:rest])
+                last = SegmentEntry(fingerprint([last.digest, rest]), rest, int(live))
+            entries += (last,)
+        history = history[: history.index(stamp) + 1]
+        return self._snapshot(replace(latest.manifest, segments=entries, history=history))
+
+    def settled(self) -> Gallery:
+        """The first 1, 2, 4, ... full segments, or all while there is none.
+
+        What is derived from this part outlasts appends, until the gallery doubles.
+        """
+        full = self.end // self.manifest.segment_rows
+        if not full:
+            return self
+        entries = self.manifest.segments[: 1 << full.bit_length() - 1]
+        return self._snapshot(replace(self.manifest, segments=entries))
+
+    # Records
+
     def segment(self, position: int) -> Segment:
-        if position in self._open:
-            return self._open[position]
-        entry = self.manifest.segments[position]
-        rows = entry.rows
-        while True:
-            try:
-                segment = Segment(self, position, entry, rows)
-                break
-            except FileNotFoundError:
-                # A writer has replaced the file. Its successor holds the same numbers.
-                latest = Manifest.read(self.path)
-                if not self.continued_by(latest) or latest.segments[position] == entry:
-                    raise DamagedFileError(
-                        f"{self.path / entry.file} is missing. {RESTORE}"
-                    ) from None
-                entry = latest.segments[position]
-        # Each mapping holds a file descriptor. Past the limit, segments are opened as needed.
-        if len(self._open) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 62) // 4:
-            self._open[position] = segment
-        return segment
+        if position not in self._segments:
+            self._segments[position] = Segment(self._files, self.manifest, position)
+        return self._segments[position]
 
     def segments(self) -> Iterator[Segment]:
         return map(self.segment, range(len(self.manifest.segments)))
 
-    def continued_by(self, later: Manifest) -> bool:
-        return later.history[: len(self.manifest.history)] == self.manifest.history
-
     def _gather(self, numbers: Array) -> Iterator[tuple[Segment, Array, Array]]:
-        """Each segment that holds some of `numbers`, their rows in it and their places."""
+        """Each segment that holds any of `numbers`, their rows in it, and their indexes."""
         positions, rows = np.divmod(numbers, self.manifest.segment_rows)
-        order = np.argsort(positions, kind="stable")
-        for places in np.split(order, np.flatnonzero(np.diff(positions[order])) + 1):
-            if len(places):
-                yield self.segment(int(positions[places[0]])), rows[places], places
+        # NumPy sorts small integers by radix, which is many times faster.
+        small = positions.astype(np.min_scalar_type(len(self.manifest.segments)))
+        order = np.argsort(small, kind="stable")
+        for indexes in np.split(order, np.flatnonzero(np.diff(small[order])) + 1):
+            if len(indexes):
+                yield self.segment(int(positions[indexes[0]])), rows[indexes], indexes
 
     def templates(self, numbers: Array) -> Templates:
         shape = (len(numbers), self.geometry.rows, self.geometry.row_bytes)
         codes, masks = np.empty(shape, np.uint8), np.empty(shape, np.uint8)
-        for segment, rows, places in self._gather(numbers):
+        for segment, rows, indexes in self._gather(numbers):
             stored = segment.templates(rows)
-            codes[places], masks[places] = stored.codes[rows], stored.masks[rows]
+            codes[indexes], masks[indexes] = stored.codes[rows], stored.masks[rows]
         return Templates(codes, masks, self.geometry.columns)
 
+    def valid_bits(self, numbers: Array) -> Array:
+        parts = [(segment.valid_bits[rows], at) for segment, rows, at in self._gather(numbers)]
+        return _scatter(parts, np.int32)
+
+    def ids(self, numbers: Array) -> Array:
+        parts = [(segment.ids(rows), at) for segment, rows, at in self._gather(numbers)]
+        return _scatter(parts, "S1")
+
     def labels(self, numbers: Array | None = None) -> Labels:
+        """The labels of these enrolment numbers, or of all."""
         if numbers is None:
             return Labels.join([segment.labels() for segment in self.segments()])
-        parts = [(segment.labels(rows), places) for segment, rows, places in self._gather(numbers)]
-        order = np.argsort(np.concatenate([numbers[:0], *(places for _, places in parts)]))
-        return Labels.join([labels for labels, _ in parts])[order]
+        parts = [(segment.labels(rows), at) for segment, rows, at in self._gather(numbers)]
+        return Labels(
+            _scatter([(labels.ids, at) for labels, at in parts], "S1"),
+            _scatter([(labels.subjects, at) for labels, at in parts], "S1"),
+            _scatter([(labels.eyes, at) for labels, at in parts], np.uint8),
+        )
 
     def records(self, position: int) -> Records:
-        segment = self.segment(position)
-        return Records(segment.templates(), segment.labels())
+        return self.segment(position).records()
+
+    def find(self, column: str, wanted: Array) -> Array:
+        """The numbers, in order, of the records whose "ids" or "subjects" are among `wanted`."""
+        ordered = np.unique(wanted[wanted != b""])
+        found = [np.empty(0, np.int64)]
+        for segment in self.segments() if len(ordered) else ():
+            listed = among(getattr(segment.labels(), column), ordered)
+            found.append(segment.first + np.flatnonzero(listed))
+        return np.concatenate(found)
+
+    def removed(self) -> Array:
+        """The enrolment numbers, in order, whose records have been removed."""
+        found = [np.empty(0, np.int64)]
+        for position, entry in enumerate(self.manifest.segments):
+            if entry.live < entry.rows:
+                segment = self.segment(position)
+                found.append(segment.first + np.flatnonzero(segment.ids() == b""))
+        return np.concatenate(found)
 
     def sample(self, count: int, seed: int = 0) -> Templates:
         """Up to `count` records drawn evenly and repeatably, in random order."""
@@ -139,40 +195,36 @@ class Gallery:
         drawn = self.templates(np.random.default_rng(seed).choice(self.end, draws, replace=False))
         return drawn[np.flatnonzero(drawn.valid_bits)[:count]]
 
+    # The other files
+
     def remembered(self, kind: str, settings: Any, compute: Callable[[], Any]) -> Any:
         """A JSON value that depends on the gallery's content and `settings`, computed once."""
-        path = self.index_files.path(kind, self.manifest.content(), settings)
+        path = self.index_files.path(kind, self.manifest.content, settings)
         return self.index_files.obtain(path, lambda: ({}, compute())).note["value"]
 
-    def settled(self) -> Gallery:
-        """The first 1, 2, 4, ... full segments, or all while there is none. What is derived
-        from this part outlasts appends, until the gallery doubles."""
-        full = self.end // self.manifest.segment_rows
-        if not full:
-            return self
-        entries = self.manifest.segments[: 1 << full.bit_length() - 1]
-        return Gallery(self.path, replace(self.manifest, segments=entries))
+    def _current_document(self, kind: str, read: Callable[[Path], Any]) -> Any:
+        """The journal or the marks as they are now, or None. A writer may replace the file."""
+        while name := getattr(current_manifest(self.path), kind):
+            try:
+                return read(self.path / name)
+            except FileNotFoundError:
+                continue
+        return None
 
-    @property
-    def stamp(self) -> tuple[int, str]:
-        """Names this gallery and this range of records, whatever is appended or removed later."""
-        return self.manifest.history[-1]
+    def journal(self) -> Journal:
+        return self._current_document("journal", lambda path: Journal.read(path)[0]) or Journal()
 
-    def as_of(self, stamp: tuple[int, str]) -> Gallery:
-        """The records enrolled up to `stamp`, less those that have been removed by now."""
-        latest = Manifest.read(self.path)
-        if stamp not in latest.history:
-            raise GalleryError(
-                f"{self.path} is not the gallery that the run was made on. Give that gallery."
-            )
-        whole, rest = divmod(stamp[0], latest.segment_rows)
-        entries = latest.segments[:whole]
-        if rest:
-            last = latest.segments[whole]
-            live = np.count_nonzero(Gallery(self.path, latest).segment(whole).valid_bits[:rest])
-            # A digest that names no file sends `segment` to the successor.
-            cut = SegmentEntry(fingerprint([last.digest, rest]), rest, int(live))
-            entries += (last if rest == last.rows else cut,)
-        history = latest.history[: latest.history.index(stamp) + 1]
-        manifest = replace(latest, segments=entries, history=history)
-        return self if manifest == self.manifest else Gallery(self.path, manifest)
+    def marks(self) -> list[Mark]:
+        return list(map(Mark.from_json, self._current_document("marks", read_document) or ()))
+
+    def verify(self, advance: Callable[[int], None]) -> None:
+        """Check every checksum. `advance` is told of each segment and index file."""
+        self.journal()
+        self.marks()
+        for segment in self.segments():
+            segment.records()
+            advance(1)
+        for path in self.index_files.files():
+            if opened := self.index_files.load(path):
+                opened.verify()
+            advance(1)

@@ -1,178 +1,138 @@
 """The tables of a de-duplication, derived from its matching pairs in bounded memory."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
-from gpuiris.core.records import EYE_NAMES, Labels
 from gpuiris.core.scores import Hits
+from gpuiris.core.spool import Spool
 from gpuiris.core.templates import Array, chunks
 from gpuiris.formats.tables import Table
-from gpuiris.linkage.marks import Mark, marked_subjects
+from gpuiris.linkage.conflicts import find_conflicts
+from gpuiris.linkage.evidence import Evidence, gather_evidence
+from gpuiris.linkage.groups import Groups
+from gpuiris.linkage.marks import DIFFERENT, SAME, Verdicts
+from gpuiris.linkage.rule import Rule
 from gpuiris.linkage.status import FairChance, status_counts, statuses
-from gpuiris.linkage.subjects import Duplicates, Evidence, Subjects, score_records
-from gpuiris.search.checkpoint import Checkpoint
+from gpuiris.linkage.subjects import Subjects
 from gpuiris.search.setup import Setup
 
-MAX_RECHECKED = 256  # records of one eye; a larger set is a placeholder, not a person
-
-
-class Groups:
-    """Connected components, fed edges a batch at a time. A group is named by its least member."""
-
-    def __init__(self, count: int) -> None:
-        self.of = np.arange(count)
-
-    def link(self, one: Array, other: Array) -> None:
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
-        ends = np.array([self.of[one], self.of[other]])
-        ends = ends[:, ends[0] != ends[1]]
-        if ends.size:
-            names, places = np.unique(ends, return_inverse=True)
-            edges = coo_array(
-                (np.ones(ends.shape[1], bool), tuple(places.reshape(2, -1))), (len(names),) * 2
-            )
-            _, firsts, joined = np.unique(
-                connected_components(edges, directed=False)[1], True, True
-            )
-            renamed = np.arange(len(self.of))
-            renamed[names] = names[firsts][joined]
-            self.of = renamed[self.of]
+TABLE_ROWS = 1 << 16  # in one piece of a table that has a row for each record
 
 
 class Findings:
-    """Each table comes in pieces, at least one. Records removed by now are left out."""
+    """Everything is computed when it is first needed, so the tables may be read in any order.
+
+    `hits()` gives the matching pairs of live records, in pieces. Each table comes in pieces too,
+    at least one. What does not fit in memory goes to unnamed files in the folder `scratch`.
+    """
 
     def __init__(
         self,
         setup: Setup,
-        checkpoint: Checkpoint,
-        eyes: str,
-        same_side: bool,
-        marks: Sequence[Mark] = (),
+        hits: Callable[[], Iterator[Hits]],
+        rule: Rule,
+        scratch: Path | None = None,
     ) -> None:
-        self._plan, self._checkpoint, self._need_both = setup, checkpoint, eyes == "both"
-        fair_chance = FairChance(setup)
-        parts = [
-            (
-                s.labels(),
-                np.array(s.valid_bits),
-                fair_chance(s.templates(fair_chance.doubtful(s.valid_bits))),
-            )
-            for s in setup.gallery.segments()
-        ]
-        labels, valid_bits, fair = zip(*parts, strict=True)
-        self.labels, self._fair = Labels.join(labels), np.concatenate(fair)
-        self._live = self.labels.ids != b""
-        self.subjects = Subjects(self.labels, np.concatenate(valid_bits))
-        self.evidence = Duplicates(setup, self.subjects, self.hits, same_side)
-        self._marks = marked_subjects(marks, self.subjects)
-        self.watch: Callable[[Evidence], None] | None = None  # is shown the first pass's duplicates
-        self._eye_of = 3 * self.subjects.of + self.labels.eyes
-        self._same_eye, self.groups = Groups(len(self.labels)), Groups(len(self.labels))
-        self._matched = np.zeros(len(self.labels), bool)
-        self.counts = {"templates": int(self._live.sum()), "pairs": 0}
-        self.counts["subjects"] = int(
-            (self._live & (self.subjects.of == np.arange(len(self._live)))).sum()
-        )
-        for hits in self.hits():
-            self.counts["pairs"] += len(hits)
-            across = self.subjects.of[hits.probe] != self.subjects.of[hits.gallery]
-            # Two covered captures that match each other show nothing about other subjects.
-            for ends in (hits.probe, hits.gallery):
-                self._matched[ends[across | self._fair[ends]]] = True
-            own = hits[self._eye_of[hits.probe] == self._eye_of[hits.gallery]]
-            self._same_eye.link(own.probe, own.gallery)
-        self.counts |= status_counts(statuses(self._matched, self._fair)[self._live])
+        self.setup, self.hits, self.rule, self._scratch = setup, hits, rule, scratch
+        self.subjects = Subjects(setup.gallery)
+        self.verdicts = Verdicts([*setup.gallery.marks(), *rule.marks], self.subjects)
 
-    def hits(self) -> Iterator[Hits]:
-        for hits in self._checkpoint.hits():
-            live = self._live[hits.probe] & self._live[hits.gallery]
-            yield hits if live.all() else hits[live]
+    # Records
+
+    @cached_property
+    def _fair(self) -> Array:
+        return FairChance(self.setup).of_gallery(self.setup.gallery)
+
+    @cached_property
+    def _matched(self) -> Array:
+        matched = np.zeros(self.setup.gallery.end, bool)
+        for hits in self.hits():
+            across = self.subjects.of(hits.probe) != self.subjects.of(hits.gallery)
+            # Two covered captures that match each other show nothing about other subjects.
+            for numbers in (hits.probe, hits.gallery):
+                matched[numbers[across | self._fair[numbers]]] = True
+        return matched
+
+    def _statuses(self) -> Iterator[tuple[Array, Array]]:
+        """The live records' numbers and statuses, in pieces."""
+        for chunk in chunks(self.setup.gallery.end, TABLE_ROWS):
+            numbers = chunk.start + np.flatnonzero(self.subjects.live[chunk])
+            yield numbers, statuses(self._matched[numbers], self._fair[numbers])
+
+    @cached_property
+    def _conflicts(self) -> tuple[Table, int]:
+        return find_conflicts(self.setup, self.subjects, self.hits(), self._fair)
+
+    # Subjects
+
+    @cached_property
+    def _spooled_evidence(self) -> Spool:
+        pieces = gather_evidence(self.setup, self.subjects, self.hits, bool(self.rule.same_side))
+        return Spool((piece.columns() for piece in pieces), self._scratch)
+
+    def _matching_subjects(self) -> Iterator[Evidence]:
+        return map(Evidence.of_columns, self._spooled_evidence)
+
+    def evidence(self) -> Iterator[Evidence]:
+        """The pairs of subjects that are duplicates by the rule, and have not been cleared."""
+        for evidence in self._matching_subjects():
+            kept = ~self.verdicts.has(evidence.a, evidence.b, DIFFERENT)
+            yield evidence[kept & evidence.both_eyes if self.rule.eyes == "both" else kept]
+
+    @cached_property
+    def groups(self) -> Groups:
+        """The clusters of subjects."""
+        groups = Groups()
+        groups.link(*self.verdicts.pairs(SAME))
+        for evidence in self.evidence():
+            groups.link(evidence.a, evidence.b)
+        return groups
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        counts = Counter(
+            templates=int(self.subjects.live.sum()),
+            pairs=sum(map(len, self.hits())),
+            subjects=self.subjects.count,
+        )
+        for _, named in self._statuses():
+            counts.update(status_counts(named))
+        for evidence in self.evidence():
+            counts["duplicates"] += len(evidence)
+            counts["swapped"] += int(evidence.swapped(self.subjects).sum())
+        for evidence in self._matching_subjects():
+            counts["one_eye_only"] += int((~evidence.both_eyes).sum())
+        # Subjects marked different can still share a cluster, through others.
+        a, b = self.verdicts.pairs(DIFFERENT)
+        counts["contradicted_marks"] = int((self.groups.of(a) == self.groups.of(b)).sum())
+        counts["clusters"] = len(np.unique(self.groups.names))
+        counts["conflicts"] = self._conflicts[1]
+        return dict(counts)
+
+    # Tables
 
     def pairs(self) -> Iterator[Table]:
-        ids, scoring = self.labels.ids, self._plan.goal.scoring
+        ids, scoring = self.setup.gallery.ids, self.setup.goal.scoring
         for hits in chain([Hits.join([])], self.hits()):
-            yield Table(id_a=ids[hits.probe], id_b=ids[hits.gallery], **hits.described(scoring))
+            yield Table(id_a=ids(hits.probe), id_b=ids(hits.gallery), **hits.described(scoring))
 
     def status(self) -> Iterator[Table]:
-        for chunk in chunks(len(self._live), 1 << 18):
-            rows = chunk.start + np.flatnonzero(self._live[chunk])
-            yield Table(
-                id=self.labels.ids[rows], status=statuses(self._matched[rows], self._fair[rows])
-            )
+        for numbers, named in self._statuses():
+            yield Table(id=self.setup.gallery.ids(numbers), status=named)
 
     def duplicates(self) -> Iterator[Table]:
-        counts = dict.fromkeys(("duplicates", "swapped", "one_eye_only"), 0)
-        same, different = self._marks
-        self.groups.link(*same)
-        for evidence in self.evidence:
-            counts["one_eye_only"] += int((~evidence.both).sum())
-            evidence = evidence[evidence.both] if self._need_both else evidence
-            if different.size:
-                size = len(self.labels)
-                cleared = np.isin(
-                    evidence.a * size + evidence.b, different[0] * size + different[1]
-                )
-                evidence = evidence[~cleared]
-            self.groups.link(evidence.a, evidence.b)
-            if self.watch and "duplicates" not in self.counts:
-                self.watch(evidence)
-            table = self.evidence.table(evidence)
-            counts["duplicates"] += len(table)
-            counts["swapped"] += int(table.swapped.sum())
-            yield table
-        # Subjects marked different can still share a cluster, through others.
-        counts["contradicted_marks"] = int(np.equal(*self.groups.of[different]).sum())
-        self.counts |= counts
+        for evidence in self.evidence():
+            yield evidence.table(self.setup, self.subjects)
 
     def clusters(self) -> Iterator[Table]:
-        if "duplicates" not in self.counts:
-            deque(self.duplicates(), maxlen=0)
-        group = self.groups.of
-        members = np.flatnonzero(np.bincount(group)[group] > 1)
-        members = members[np.argsort(group[members], kind="stable")]
-        names, numbers = np.unique(group[members], return_inverse=True)
-        self.counts["clusters"] = len(names)
-        yield Table(subject=self.subjects.names(members), cluster=numbers + 1)
-
-    def _split_eyes(self) -> Array:
-        """The records, in order of eye, of each eye whose clear records are not all linked."""
-        rows = np.flatnonzero((self.labels.eyes > 0) & self._fair)
-        rows = rows[np.argsort(self._eye_of[rows], kind="stable")]
-        eye = self._eye_of[rows]
-        split = (np.diff(eye) == 0) & (np.diff(self._same_eye.of[rows]) != 0)
-        return rows[np.isin(eye, eye[1:][split])]
-
-    def _recheck(self, rows: Array) -> None:
-        """A pair that an index missed is no conflict, so score the unlinked pairs exactly."""
-        eye, group = self._eye_of[rows], self._same_eye.of
-        sizes = np.searchsorted(eye, eye, "right") - np.searchsorted(eye, eye)
-        rows, eye = rows[sizes <= MAX_RECHECKED], eye[sizes <= MAX_RECHECKED]
-        for gap in range(1, MAX_RECHECKED):
-            places = np.flatnonzero(
-                (eye[gap:] == eye[:-gap]) & (group[rows[gap:]] != group[rows[:-gap]])
-            )
-            one, other = rows[places], rows[places + gap]
-            found = score_records(self._plan, one, other, self._plan.goal.min_key).probe
-            if len(found):
-                self._same_eye.link(one[found], other[found])
+        order = np.argsort(self.groups.names, kind="stable")
+        _, numbers = np.unique(self.groups.names[order], return_inverse=True)
+        yield Table(subject=self.subjects.names(self.groups.members[order]), cluster=numbers + 1)
 
     def conflicts(self) -> Iterator[Table]:
-        if not self._plan.method.exact and "conflicts" not in self.counts:
-            self._recheck(self._split_eyes())
-        rows, labels = self._split_eyes(), self.labels
-        eye, group = self._eye_of[rows], self._same_eye.of[rows]
-        order = np.lexsort((group, eye))
-        rows, number = rows[order], (np.diff(group[order], prepend=-1) != 0).cumsum()
-        self.counts["conflicts"] = len(np.unique(eye))
-        yield Table(
-            subject=labels.subjects[rows],
-            eye=EYE_NAMES[labels.eyes[rows]],
-            id=labels.ids[rows],
-            group=number - number[np.searchsorted(eye, eye)] + 1,
-        )
+        yield self._conflicts[0]

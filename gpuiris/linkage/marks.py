@@ -1,66 +1,143 @@
-"""A reviewer's decisions on pairs of subjects."""
+"""What reviewers' marks come to, for each pair of subjects."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import TypeAlias
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
 
 import numpy as np
 
-from gpuiris.core.errors import InputError
-from gpuiris.core.records import Labels, among
+from gpuiris.core.records import as_labels, texts
 from gpuiris.core.templates import Array
-from gpuiris.formats.sheets import read_sheet
+from gpuiris.gallery import Gallery
+from gpuiris.gallery.marks import Mark, MarkedSubject
 from gpuiris.linkage.subjects import Subjects
 
-# The enrolment numbers of a record of each subject, and whether they are the same person.
-Mark: TypeAlias = tuple[int, int, bool]
+SAME, DIFFERENT, UNSURE, UNDO = MARKS = ("same", "different", "unsure", "undo")
+DISPUTED = "disputed"
 
 
-def read_marks(path: Path, labels: Labels) -> list[Mark]:
-    """Subjects go by name. The columns `id_a` and `id_b` settle it where a name is not enough."""
-    rows = [
-        (line, row)
-        for line, row in read_sheet(path, ("subject_a", "subject_b", "mark"))
-        if row["mark"]
-    ]
-    wanted = np.unique(np.array([text.encode() for _, row in rows for text in row.values()], "S"))
-    names = np.where(labels.subjects != b"", labels.subjects, labels.ids)
-    records: dict[str, list[int]] = {}
-    for number in np.flatnonzero(among(np.strings.strip(names), wanted) & (names != b"")).tolist():
-        records.setdefault(names[number].decode().strip(), []).append(number)
+def _moment(mark: Mark) -> tuple[int, float]:
+    """Marks count in the order that they were received, and within one command by their time."""
+    try:
+        return mark.received, datetime.fromisoformat(mark.time).timestamp()
+    except (ValueError, OverflowError):  # there is none, or a spreadsheet has rewritten it
+        return mark.received, 0.0
 
-    def record(line: int, row: dict[str, str], side: str) -> int:
-        name, own_id = row[f"subject_{side}"], row.get(f"id_{side}", "")
-        numbers = records.get(name, [])
-        numbers = [n for n in numbers if labels.ids[n].decode().strip() == own_id] or numbers
-        if len({labels.subjects[number] or number for number in numbers}) != 1:
-            cause = (
-                f"is ambiguous. Give id_{side}"
-                if numbers
-                else "is not in the gallery. Keep names as text, with their zeros"
-            )
-            raise InputError(f"{path}, line {line}: the subject {name!r} {cause}.")
-        return numbers[0]
 
-    for line, row in rows:
-        if row["mark"].lower() not in ("same", "different"):
-            raise InputError(
-                f"{path}, line {line}: a mark is same or different, not {row['mark']!r}."
-            )
+def standing(marks: Sequence[Mark]) -> list[Mark]:
+    """Of the marks on one pair, each reviewer's latest, unless an `undo` has come since.
+
+    Two files that are given together, with neither reviewers nor times, both stand.
+    """
+    undone = max((_moment(mark) for mark in marks if mark.mark == UNDO), default=(-1, 0.0))
+    latest: dict[str, tuple[int, float]] = {}
+    for mark in marks:
+        latest[mark.reviewer] = max(_moment(mark), latest.get(mark.reviewer, undone))
     return [
-        (record(line, row, "a"), record(line, row, "b"), row["mark"].lower() == "same")
-        for line, row in rows
+        mark
+        for mark in marks
+        if mark.mark != UNDO and _moment(mark) == latest[mark.reviewer] >= undone
     ]
 
 
-def marked_subjects(marks: Sequence[Mark], subjects: Subjects) -> tuple[Array, Array]:
-    """The (2, count) subjects marked the same, and those marked different. The last mark counts."""
-    ids, size = subjects.labels.ids, len(subjects.of)
-    latest = {
-        tuple(sorted(subjects.of[[a, b]])): same
-        for a, b, same in marks
-        if max(a, b) < size and ids[a] and ids[b]
-    }
-    pairs = np.array(list(latest), np.int64).reshape(-1, 2)
-    same = np.array(list(latest.values()), bool)
-    return pairs[same].T, pairs[~same].T
+@dataclass(frozen=True)
+class Verdict:
+    """`mark` is same, different, unsure or disputed. `marks` are those that it rests on."""
+
+    mark: str
+    marks: tuple[Mark, ...]
+
+    @classmethod
+    def of(cls, marks: Sequence[Mark]) -> "Verdict | None":
+        """A reviewer who is unsure does not dispute one who has decided."""
+        counted = standing(marks)
+        decided = {mark.mark for mark in counted} - {UNSURE}
+        if not counted:
+            return None
+        value = DISPUTED if len(decided) > 1 else min(decided, default=UNSURE)
+        return cls(value, tuple(counted))
+
+    @property
+    def reviewers(self) -> str:
+        return "; ".join(sorted({mark.reviewer for mark in self.marks} - {""}))
+
+
+def locate(gallery: Gallery, marks: Iterable[Mark]) -> dict[tuple[str, bool], int]:
+    """A record's number for each (name, by_id) in the marks that is in the gallery."""
+    marked = {name for mark in marks for name in mark.pair}
+    located: dict[tuple[str, bool], int] = {}
+    for column, by_id in (("subjects", False), ("ids", True)):
+        numbers = gallery.find(column, as_labels(name for name, kind in marked if kind == by_id))
+        names = texts(getattr(gallery.labels(numbers), column))
+        for name, number in zip(names, numbers.tolist(), strict=True):
+            located.setdefault((name, by_id), number)
+    return located
+
+
+class Verdicts:
+    """The verdicts on pairs of subjects, which go by number as in `Subjects`."""
+
+    def __init__(self, marks: Sequence[Mark], subjects: Subjects) -> None:
+        located = locate(subjects.gallery, marks)
+        numbers = subjects.of(np.array(list(located.values()), np.int64))
+        subject_of = dict(zip(located, numbers.tolist(), strict=True))
+        by_pair: dict[tuple[int, int], list[Mark]] = defaultdict(list)
+        for mark in marks:
+            ends = sorted({subject_of[name] for name in mark.pair if name in subject_of})
+            if len(ends) == 2:
+                by_pair[ends[0], ends[1]].append(mark)
+        self.by_pair = {
+            pair: verdict for pair in sorted(by_pair) if (verdict := Verdict.of(by_pair[pair]))
+        }
+
+    def pairs(self, mark: str | None = None) -> Array:
+        """(2, count): the pairs with this verdict, or with any, in order."""
+        listed = [pair for pair, verdict in self.by_pair.items() if mark in (None, verdict.mark)]
+        return np.array(listed, np.int64).reshape(-1, 2).T
+
+    def has(self, a: Array, b: Array, mark: str | None = None) -> Array:
+        """Which of the pairs of subjects a < b have this verdict, or any."""
+        return np.isin(pair_keys(a, b), pair_keys(*self.pairs(mark)))
+
+
+def pair_keys(a: Array, b: Array) -> Array:
+    """One integer for each pair of enrolment numbers, which sorts as the pairs do."""
+    keys: Array = a.astype(np.uint64) << 32 | b.astype(np.uint64)
+    return keys
+
+
+def carried_forward(marks: Sequence[Mark], gallery: Gallery) -> tuple[Mark, ...]:
+    """An earlier run's marks, less those on people and records that have been erased.
+
+    A subject that only has no record just now keeps its marks, since it may be recaptured.
+    """
+    if not marks:
+        return ()
+    located, erased = locate(gallery, marks), gallery.journal().erased_people()
+
+    def current(subject: MarkedSubject) -> MarkedSubject | None:
+        number = located.get((subject.name, subject.by_id))
+        if subject.number in erased or (subject.by_id and number is None):
+            return None
+        return subject if number is None else subject._replace(number=number)
+
+    updated = ((mark, current(mark.a), current(mark.b)) for mark in marks)
+    return tuple(replace(mark, a=a, b=b) for mark, a, b in updated if a and b)
+
+
+def from_format_1(stored: Sequence[Any], gallery: Gallery) -> list[Mark]:
+    """Format 1 of a run kept two enrolment numbers and whether they are the same person."""
+    heirs = gallery.journal().heirs()
+
+    def subject(number: int) -> MarkedSubject | None:
+        number = heirs.get(number, number)
+        if not 0 <= number < gallery.end:
+            return None
+        labels = gallery.labels(np.array([number]))
+        name = labels.names[0].decode()
+        return MarkedSubject(name, not labels.subjects[0], number) if name else None
+
+    named = ((subject(a), subject(b), SAME if same else DIFFERENT) for a, b, same in stored)
+    return [Mark(a, b, mark, received=order) for order, (a, b, mark) in enumerate(named) if a and b]

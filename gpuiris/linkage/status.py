@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpuiris.core.templates import Array, Templates, chunks, count_bits
+from gpuiris.gallery import Gallery
 from gpuiris.search.setup import Setup
 
 SAMPLE = 256
@@ -23,31 +24,41 @@ def status_counts(named: Array) -> dict[str, int]:
 
 
 class FairChance:
-    """Counts a template's valid bits where the gallery usually has some too."""
+    """Tells whether a template shows enough for its mate to be found.
+
+    Only usable bits count: those that are valid where the gallery usually has valid bits too.
+    """
 
     def __init__(self, setup: Setup) -> None:
         geometry, threshold = setup.gallery.geometry, setup.goal.threshold
         sample = setup.gallery.sample(min(SAMPLE, 8 * geometry.chunk_rows))
-        usual = sample.unpack()[1].sum(axis=0, dtype=np.uint16) >= USUAL_SHARE * len(sample)
-        self._usual, self._unusual = np.packbits(usual, axis=-1), int((~usual).sum())
-        typical = np.median(count_bits(sample.masks & self._usual)) if len(sample) else 0
+        _, masks = sample.unpack()
+        usual = masks.sum(axis=0, dtype=np.uint16) >= USUAL_SHARE * len(sample)
+        self._usual_mask, self._unusual_bits = np.packbits(usual, axis=-1), int((~usual).sum())
+        typical = np.median(count_bits(sample.masks & self._usual_mask)) if len(sample) else 0
         self.least_bits = max(1.0, FAIR_SHARE * float(typical))
         if setup.goal.scoring.normalised and threshold < 0.5:
             share = ((0.5 - threshold) / (0.5 - FAIR_DISTANCE * threshold)) ** 2
             self.least_bits = max(self.least_bits, share * geometry.bits)
 
-    def doubtful(self, valid_bits: Array) -> Array:
-        """The rows whose count of valid bits does not settle it."""
-        return np.flatnonzero(
-            (valid_bits >= self.least_bits) & (valid_bits - self._unusual < self.least_bits)
-        )
+    def _borderline(self, valid_bits: Array) -> Array:
+        """The rows that have enough valid bits, but perhaps not enough usable ones."""
+        enough = valid_bits >= self.least_bits
+        return np.flatnonzero(enough & (valid_bits - self._unusual_bits < self.least_bits))
 
-    def __call__(self, templates: Templates) -> Array:
-        """Only the masks of the `doubtful` rows are read."""
+    def of_templates(self, templates: Templates) -> Array:
+        """Only the masks of the borderline rows are read."""
         fair: Array = templates.valid_bits >= self.least_bits
-        doubtful = self.doubtful(templates.valid_bits)
-        for chunk in chunks(len(doubtful), templates.geometry.chunk_rows):
-            fair[doubtful[chunk]] = (
-                count_bits(templates.masks[doubtful[chunk]] & self._usual) >= self.least_bits
-            )
+        borderline = self._borderline(templates.valid_bits)
+        for chunk in chunks(len(borderline), templates.geometry.chunk_rows):
+            rows = borderline[chunk]
+            fair[rows] = count_bits(templates.masks[rows] & self._usual_mask) >= self.least_bits
+        return fair
+
+    def of_gallery(self, gallery: Gallery) -> Array:
+        """For each enrolment number."""
+        fair = np.empty(gallery.end, bool)
+        for segment in gallery.segments():
+            templates = segment.templates(self._borderline(segment.valid_bits))
+            fair[segment.first : segment.first + len(segment)] = self.of_templates(templates)
         return fair

@@ -1,46 +1,63 @@
 """What a run has found so far, in parts that each cover a range of probes."""
 
+from __future__ import annotations
+
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from gpuiris.core.errors import OutputError
 from gpuiris.core.files import PARTIAL, make_folder
 from gpuiris.core.scores import Hits
-from gpuiris.core.templates import chunks
-from gpuiris.gallery.store import MappedStore, Store
+from gpuiris.core.templates import Array, chunks
+from gpuiris.gallery.store import Store
+from gpuiris.gallery.stored_file import OpenFile, StoredFile
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no COVERAGE file, and its marks name records, not subjects
 RECORD = "record.h5"
+COVERAGE = "coverage.h5"
 SAVE_SECONDS = 3.0
 PART_HITS = 1 << 20
 COLUMNS = tuple(Hits.__dataclass_fields__)
+START_AFRESH = "Start the run afresh with --overwrite."
 
 
 class Checkpoint:
-    """Probes before `done` are finished. Without a `folder`, everything stays in memory."""
+    """The probes before `done` are finished. Without a `folder`, everything stays in memory.
+
+    `record` holds all that the results depend on. `uncovered` lists the enrolment numbers that
+    were removed at any time while the run searched, so that their pairs may be missing.
+    """
 
     def __init__(self, folder: Path | None, record: Mapping[str, Any]) -> None:
-        self.folder, self.record = folder, record
-        self.done = self._saved = 0
+        self.folder, self.record, self.format = folder, record, FORMAT
+        self.done = 0
         self.work: Counter[str] = Counter()
-        self._parts: list[Path] = []
+        self.uncovered: Array = np.empty(0, np.int64)
+        self._saved = 0  # the probes before this are in files
+        self._part_paths: list[Path] = []
         self._unsaved: list[Hits] = []
         self._last_save = time.monotonic()
 
     @classmethod
-    def load(cls, folder: Path) -> "Checkpoint | None":
+    def load(cls, folder: Path) -> Checkpoint | None:
         if not (folder / RECORD).exists():
             return None
-        note = MappedStore(folder / RECORD, "Start the run afresh with --overwrite.").note
+        note = StoredFile(folder / RECORD, START_AFRESH).note
         if note["format"] > FORMAT:
             raise OutputError(f"{folder} was written by a newer gpuiris. Upgrade gpuiris.")
         checkpoint = cls(folder, note["record"])
+        checkpoint.format = note["format"]
+        if checkpoint.format > 1 or (folder / COVERAGE).exists():
+            coverage = StoredFile(folder / COVERAGE, START_AFRESH).open()
+            checkpoint.uncovered = np.array(coverage.read("uncovered"))
         while (path := folder / f"part-{checkpoint.done}.h5").exists():
             note = _open_part(path).note
-            checkpoint._parts.append(path)
+            checkpoint._part_paths.append(path)
             checkpoint.done = checkpoint._saved = note["stop"]
             checkpoint.work = Counter(note["work"])
         return checkpoint
@@ -48,19 +65,35 @@ class Checkpoint:
     @staticmethod
     def clear(folder: Path) -> None:
         """Delete a checkpoint's own files, and the folder if that leaves it empty."""
-        for path in [folder / RECORD, *folder.glob("part-*.h5"), *folder.glob(f".*{PARTIAL}")]:
+        parts = [*folder.glob("part-*.h5"), *folder.glob(f".*{PARTIAL}")]
+        for path in [folder / RECORD, folder / COVERAGE, *parts]:
             path.unlink(missing_ok=True)
         if folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
 
+    def set_record(self, record: Mapping[str, Any]) -> None:
+        """Replace the record, and keep the parts."""
+        self.record, self.format = record, FORMAT
+        if self.folder:
+            self._write_coverage(self.folder)
+            Store({}, {"format": FORMAT, "record": record}).write(self.folder / RECORD)
+
+    def set_uncovered(self, numbers: Array) -> None:
+        if not np.array_equal(numbers, self.uncovered):
+            self.uncovered = numbers
+            if self.folder and (self.folder / RECORD).exists():
+                self._write_coverage(self.folder)
+
+    def _write_coverage(self, folder: Path) -> None:
+        Store({"uncovered": self.uncovered}).write(folder / COVERAGE)
+
     def add(self, stop: int, hits: Hits, work: Mapping[str, int]) -> None:
+        """Record that the probes up to `stop` are finished, and save if that is due."""
         self._unsaved.append(hits)
         self.done = stop
         self.work.update(work)
-        if (
-            time.monotonic() - self._last_save > SAVE_SECONDS
-            or sum(map(len, self._unsaved)) > PART_HITS
-        ):
+        overdue = time.monotonic() - self._last_save > SAVE_SECONDS
+        if overdue or sum(map(len, self._unsaved)) > PART_HITS:
             self.save()
 
     def save(self) -> None:
@@ -69,27 +102,46 @@ class Checkpoint:
         if not (self.folder / RECORD).exists():
             self.clear(self.folder)
             make_folder(self.folder)
-            Store({}, {"format": FORMAT, "record": self.record}).write(self.folder / RECORD)
+            self.set_record(self.record)
         if self.done > self._saved:
             path = self.folder / f"part-{self._saved}.h5"
-            arrays = dict(zip(COLUMNS, Hits.join(self._unsaved).columns(), strict=True))
-            Store(arrays, {"stop": self.done, "work": self.work}).write(path)
-            self._parts.append(path)
+            _write_part(path, Hits.join(self._unsaved), {"stop": self.done, "work": self.work})
+            self._part_paths.append(path)
             self._unsaved, self._saved = [], self.done
         self._last_save = time.monotonic()
 
     def parts(self) -> Iterator[tuple[int, Hits]]:
         """Each part's `stop` and hits, in order."""
-        for store in map(_open_part, self._parts):
-            yield store.note["stop"], Hits(*map(store.read, COLUMNS))
+        for part in map(_open_part, self._part_paths):
+            yield part.note["stop"], Hits(*map(part.read, COLUMNS))
         if self.done > self._saved:
             yield self.done, Hits.join(self._unsaved)
 
     def hits(self) -> Iterator[Hits]:
         """All hits in order, in pieces of bounded size."""
         for _, hits in self.parts():
-            yield from (hits[chunk] for chunk in chunks(len(hits), PART_HITS))
+            for chunk in chunks(len(hits), PART_HITS):
+                yield hits[chunk]
+
+    def revise(self, revised: Callable[[range, Hits], Hits | None]) -> None:
+        """Replace each part's hits with `revised(its probes, its hits)`, unless that is None."""
+        self.save()
+        start = 0
+        for path in self._part_paths:
+            part = _open_part(path)
+            hits = revised(range(start, part.note["stop"]), Hits(*map(part.read, COLUMNS)))
+            if hits is not None:
+                _write_part(path, hits, part.note)
+            start = part.note["stop"]
+        if self.done > start:
+            hits = revised(range(start, self.done), Hits.join(self._unsaved))
+            if hits is not None:
+                self._unsaved = [hits]
 
 
-def _open_part(path: Path) -> MappedStore:
-    return MappedStore(path, "Delete it and use --resume; the run repeats from there.")
+def _write_part(path: Path, hits: Hits, note: Any) -> None:
+    Store(dict(zip(COLUMNS, hits.columns(), strict=True)), note).write(path)
+
+
+def _open_part(path: Path) -> OpenFile:
+    return StoredFile(path, "Delete it and use --resume; the run repeats from there.").open()

@@ -2,19 +2,24 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
+from gpuiris.core.errors import ClusterError
 from gpuiris.core.progress import duration, log, track
+from gpuiris.core.provenance import Provenance
+from gpuiris.core.scores import Hits
+from gpuiris.core.templates import Templates
 from gpuiris.core.version import VERSION
 from gpuiris.search.checkpoint import Checkpoint
-from gpuiris.search.recall import estimate_misses
-from gpuiris.search.runners import Runner
+from gpuiris.search.coverage import RemovalWatch, reconcile_hits
+from gpuiris.search.recall import audit, audited_rows, estimate_misses, true_matches, worse_misses
+from gpuiris.search.runners import Runner, running
 from gpuiris.search.setup import Setup
-from gpuiris.search.tasks import ProbeRange
+from gpuiris.search.tasks import ProbeRange, ranges_of_probes
 
 LONG_SECONDS = 3600
 TIMED_FROM_BITS = 1e13  # bit comparisons; no backend needs an hour for fewer
@@ -25,7 +30,7 @@ def warn_if_long(setup: Setup, pairs: int) -> None:
     bits = len(scoring.shifts) * scoring.geometry.bits
     if setup.method.name != "exhaustive" or pairs * bits < TIMED_FROM_BITS:
         return
-    # Turned round, the sample's probes are impostors, as nearly all of a real search's are.
+    # Rotated by half, the probes are impostors, as nearly all of a real search's are.
     sample = setup.gallery.sample(min(8192, max(16, (1 << 27) // scoring.geometry.bits)))
     probes = sample[: len(sample) // 32 + 1].rotated(sample.columns // 2)
     for _ in range(2):  # the first pass may compile
@@ -43,16 +48,24 @@ def warn_if_long(setup: Setup, pairs: int) -> None:
 
 
 def advance_to_end(
-    setup: Setup, runner: Runner, checkpoint: Checkpoint, batches: Iterable[ProbeRange], pairs: int
+    setup: Setup, runner: Runner, checkpoint: Checkpoint, batches: Sequence[ProbeRange]
 ) -> None:
-    """Search `batches`, which hold `pairs`, and keep what is finished if anything interrupts."""
+    """Search `batches`, and keep what is finished if anything interrupts."""
+    pairs = sum(batch.pairs(setup.gallery) for batch in batches)
     warn_if_long(setup, pairs)
-    before, since = checkpoint.work["pairs"], time.perf_counter_ns()
+    removals = RemovalWatch(setup.gallery, checkpoint)
+    pairs_before, last_finish = checkpoint.work["pairs"], time.perf_counter_ns()
     try:
-        with track("Searching", before + pairs, "pairs", before) as advance:
+        with track("Searching", pairs_before + pairs, "pairs", pairs_before) as advance:
             for batch, outcome in runner.run(setup, batches, advance):
-                taken, since = (now := time.perf_counter_ns()) - since, now
-                checkpoint.add(batch.stop, outcome.hits, outcome.work + Counter(nanoseconds=taken))
+                now = time.perf_counter_ns()
+                work = outcome.work + Counter(nanoseconds=now - last_finish)
+                last_finish = now
+                removals.look()
+                checkpoint.add(batch.stop, outcome.hits, work)
+    except ClusterError:
+        checkpoint.save()
+        raise
     except KeyboardInterrupt:
         checkpoint.save()
         if checkpoint.folder:
@@ -76,18 +89,44 @@ def announce(setup: Setup, pairs: int) -> dict[str, Any]:
     return described
 
 
-def summarise(setup: Setup, runner: Runner, checkpoint: Checkpoint) -> dict[str, Any]:
+def summarise(
+    setup: Setup, runner: Runner, checkpoint: Checkpoint, provenance: Provenance
+) -> dict[str, Any]:
     scoring, work = setup.goal.scoring, checkpoint.work.copy()
     seconds = work.pop("nanoseconds", 0) / 1e9
     baseline = work["pairs"] * len(scoring.shifts) * scoring.geometry.bits
     return {
         "version": VERSION,
         "gallery": str(setup.gallery.path),
+        "time": provenance.time,
+        "user": provenance.user,
+        "inputs": list(provenance.inputs),
         "settings": setup.settings.deciding(),
         "method": setup.method.name,
         "method_settings": asdict(setup.method),
         "backend": runner.description,
         "workload": {**work, "fraction": work["bit_comparisons"] / baseline if baseline else None},
         "search_seconds": seconds,
-        "estimated_misses": estimate_misses(setup),
+        "estimated_misses": worse_misses(
+            estimate_misses(setup), checkpoint.record.get("inherited_misses")
+        ),
     }
+
+
+def search_for_probes(
+    setup: Setup, probes: Templates, checkpoint: Checkpoint, provenance: Provenance
+) -> tuple[Setup, Hits, dict[str, Any]]:
+    """A whole identification: the setup as it stands at the end, the ranked hits, and a summary."""
+    threshold = announce(setup, len(probes) * len(setup.gallery))
+    with running(setup) as runner:
+        batches = ranges_of_probes(setup.gallery, probes, setup.goal.top, checkpoint.done)
+        advance_to_end(setup, runner, checkpoint, batches)
+        setup, hits = reconcile_hits(setup, runner, probes, checkpoint)
+        summary = summarise(setup, runner, checkpoint, provenance) | threshold
+        if setup.settings.audit:
+            rows = audited_rows(setup.settings.audit, 0, len(probes))
+            truth = true_matches(setup, runner, probes[rows])
+            summary["audit"] = audit(
+                len(rows), np.array([rows[truth.probe], truth.gallery]), [hits]
+            )
+    return setup, hits, summary

@@ -1,6 +1,7 @@
 """How much an inexact method misses: estimated from planted mates, or measured by an audit."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -72,6 +73,26 @@ def estimate_misses(setup: Setup) -> dict[str, Any]:
         "misses", key, lambda: _plant_and_search(setup)
     )
     return estimate
+
+
+def inherited_misses(
+    setup: Setup, earlier_record: Mapping[str, Any], earlier_summary: Mapping[str, Any] | None
+) -> dict[str, Any] | None:
+    """The miss estimate of the pairs that a run takes over, where its own does not cover them."""
+    names = ("method", "recall", "options")
+    recorded, current = earlier_record["settings"], setup.settings.deciding()
+    carried: dict[str, Any] | None = earlier_record.get("inherited_misses")
+    if recorded["method"] == Exhaustive.name or all(recorded[n] == current[n] for n in names):
+        return carried
+    unknown = {"rate": None, "interval": [0.0, 1.0], "mates": 0, "band": BAND}
+    estimate = earlier_summary["estimated_misses"] if earlier_summary else unknown
+    return {"inherited_from": recorded["method"]} | worse_misses(estimate, carried)
+
+
+def worse_misses(estimate: dict[str, Any], other: dict[str, Any] | None) -> dict[str, Any]:
+    """The estimate with the higher rate. An unknown rate counts as the highest."""
+    estimates = [estimate] if other is None else [estimate, other]
+    return max(estimates, key=lambda each: math.inf if each["rate"] is None else each["rate"])
 
 
 def audited_rows(count: int, start: int, stop: int) -> Array:

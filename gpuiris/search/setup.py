@@ -22,13 +22,22 @@ OUTGROWN = 1.5  # times the size that a threshold was derived for
 
 
 def opened(gallery: PathLike | Gallery) -> Gallery:
-    return gallery if isinstance(gallery, Gallery) else Gallery(gallery)
+    """The snapshot that a search of `gallery` covers."""
+    return gallery.for_search() if isinstance(gallery, Gallery) else Gallery(gallery).pinned()
 
 
 def local_backend(settings: Settings) -> tuple[Backend, str]:
     """With a cluster, this process only prepares the work, and leaves the GPUs to the workers."""
-    clustered = settings.workers or settings.scheduler
-    return choose("cpu" if clustered and settings.backend != "numpy" else settings.backend)
+    if settings.clustered and settings.backend != "numpy":
+        return choose("cpu")
+    return choose(settings.backend)
+
+
+def changed_on_resume(name: str, recorded: object, given: object) -> InputError:
+    return InputError(
+        f"The run was started with {name} = {recorded!r}, not {given!r}. Leave the setting out "
+        "to go on, or start afresh with --overwrite and no --resume."
+    )
 
 
 def options_path(gallery: Gallery, method: str) -> Path:
@@ -93,6 +102,8 @@ class Threshold:
 
 @dataclass(frozen=True)
 class Setup:
+    """`backend_note` says which backend was chosen and why."""
+
     gallery: Gallery
     settings: Settings
     backend: Backend
@@ -138,20 +149,47 @@ class Setup:
         cls,
         gallery: Gallery,
         record: Mapping[str, Any],
-        given: Mapping[str, Any],
+        settings: Settings,
         top: int | None = None,
     ) -> "Setup":
-        """Settings that are not `given` stay as they were, and those that are must agree."""
-        for name, value in record["settings"].items():
-            if given.get(name, value) != value:
-                raise InputError(
-                    f"The run was started with {name} = {value!r}, not {given[name]!r}. Leave the "
-                    "setting out to go on, or start afresh with --overwrite and no --resume."
-                )
-        settings = Settings(**{**record["settings"], **given})
+        """Settings that were not given stay as recorded, and those that were must agree."""
+        if name := settings.first_conflict(record["settings"]):
+            raise changed_on_resume(name, record["settings"][name], getattr(settings, name))
+        settings = settings.inheriting(record["settings"])
         method = METHODS[settings.method](**record["method"])
         threshold = Threshold.restore(record["threshold"])
         return cls.make(gallery.as_of(tuple(record["stamp"])), settings, top, threshold, method)
+
+    @classmethod
+    def continuing(
+        cls, gallery: Gallery, record: Mapping[str, Any], settings: Settings, searching: bool
+    ) -> "Setup":
+        """For a run that builds on the recorded one, and covers the newer records if `searching`.
+
+        It keeps the earlier way of scoring, and the threshold unless a stricter one is given.
+        """
+        recorded, earlier = record["settings"], Threshold.restore(record["threshold"])
+        kept = {name: recorded[name] for name in ("max_shift", "score")}
+        if settings.first_conflict(kept):
+            raise InputError(
+                f"The earlier run's pairs were scored with {kept}, which cannot change."
+            )
+        if not settings.first_conflict({"method": recorded["method"]}):
+            kept |= {name: recorded[name] for name in ("method", "recall", "options")}
+        settings = settings.inheriting(kept)
+        same_records = gallery.as_of(tuple(record["stamp"]))
+        threshold = None if settings.given & {"threshold", "fpir"} else earlier
+        if searching:
+            setup = cls.make(gallery, settings, None, threshold)
+        else:
+            method = METHODS[settings.method](**record["method"])
+            setup = cls.make(same_records, settings, None, threshold, method)
+        if setup.threshold.value > earlier.value:
+            raise InputError(
+                f"The earlier run kept only pairs up to {earlier.value}. A looser threshold, such "
+                f"as {setup.threshold.value}, needs a full run."
+            )
+        return setup
 
     def latest(self) -> "Setup":
         """Less the records that have been removed since the search began."""

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpuiris.backends.protocol import Backend
-from gpuiris.core.errors import InputError
+from gpuiris.core.limits import check_hit_count
 from gpuiris.core.scores import NO_MIN_KEY, Hits
 from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.gallery import Gallery, Segment
@@ -16,7 +16,6 @@ from gpuiris.methods.base import Goal, Method, ProbeBatch, raised_min_keys
 
 BATCH_PROBES = 2048
 BATCH_BYTES = 1 << 23
-MAX_BATCH_HITS = 30_000_000
 
 
 def batch_size(gallery: Gallery, top: int | None = None) -> int:
@@ -32,12 +31,14 @@ class ProbeRange:
     Without `probes`, they are the gallery's own records of those enrolment numbers, and each
     meets only the records enrolled before it. A part of a range remembers where the whole range
     stops, in `whole_stop`, so that it finds just what the whole would find for its probes.
+    The records in `set_aside` do not search, though later records are searched against them.
     """
 
     start: int
     stop: int
     probes: Templates | None = None
     whole_stop: int | None = None
+    set_aside: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -49,9 +50,19 @@ class ProbeRange:
                 self.start + chunk.stop,
                 None if self.probes is None else self.probes[chunk],
                 self.stop,
+                self.set_aside,
             )
             for chunk in chunks(len(self), size)
         ]
+
+    def templates(self, gallery: Gallery) -> Templates:
+        """The probes, with an empty mask for each that is set aside."""
+        if self.probes is not None:
+            return self.probes
+        numbers = np.arange(self.start, self.stop)
+        templates = gallery.templates(numbers)
+        templates.masks[np.isin(numbers, self.set_aside)] = 0
+        return templates
 
     def gallery_stop(self, gallery: Gallery) -> int:
         """The probes are searched against the enrolment numbers below this one."""
@@ -74,11 +85,21 @@ def ranges_of_probes(
     ]
 
 
-def ranges_of_records(gallery: Gallery, start: int = 0) -> list[ProbeRange]:
-    """The gallery's own records from `start` on, cut at the multiples of the batch size."""
+def ranges_of_records(
+    gallery: Gallery, start: int = 0, set_aside: Array | None = None
+) -> list[ProbeRange]:
+    """The gallery's own records from `start` on, cut at the multiples of the batch size.
+
+    `set_aside` lists, in order, the enrolment numbers that are not to search.
+    """
     size = batch_size(gallery)
     edges = sorted({start, *range(-(-start // size) * size, gallery.end, size), gallery.end})
-    return [ProbeRange(first, stop) for first, stop in pairwise(edges)]
+    aside = np.empty(0, np.int64) if set_aside is None else set_aside
+    shares = np.split(aside, np.searchsorted(aside, edges))[1:-1]
+    return [
+        ProbeRange(first, stop, set_aside=tuple(share.tolist()))
+        for (first, stop), share in zip(pairwise(edges), shares, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
@@ -98,20 +119,12 @@ class Outcome:
         """Join a batch's parts, in an order that does not depend on how the work was divided."""
         outcomes = list(parts)
         hits = Hits.join([outcome.hits for outcome in outcomes])
-        _limit(len(hits))
+        check_hit_count(len(hits))
         if batch.probes is None:
-            hits = hits.swapped().by_pair().swapped()  # by the later record, then the earlier
+            hits = hits.by_later_record()
         else:
             hits = hits.ranked(goal.scoring, goal.top)
         return cls(hits, sum((outcome.work for outcome in outcomes), Counter()))
-
-
-def _limit(hits: int) -> None:
-    if hits > MAX_BATCH_HITS:
-        raise InputError(
-            f"One batch of probes has over {MAX_BATCH_HITS:,} matches. The threshold is far too "
-            "loose, or tens of thousands of records are copies: lower --threshold, or remove them."
-        )
 
 
 def _earlier_as_probe(hits: Hits, batch: ProbeBatch, segment: Segment, first: int) -> Hits:
@@ -152,10 +165,8 @@ def search_segments(
     advance: Callable[[int], None] = lambda pairs: None,
 ) -> Outcome:
     """Search `segments` for a range of probes. `advance` is told of pairs as they are done."""
-    start, probes, top = probe_range.start, probe_range.probes, goal.top
-    within_gallery = probes is None
-    if probes is None:
-        probes = gallery.templates(np.arange(start, probe_range.stop))
+    start, top = probe_range.start, goal.top
+    probes, within_gallery = probe_range.templates(gallery), probe_range.probes is None
     min_keys = goal.min_keys(len(probes))
     batch = ProbeBatch(gallery, backend, goal, probes, min_keys, start if within_gallery else None)
     prepared = method.prepare(batch)
@@ -173,7 +184,7 @@ def search_segments(
             found = [Hits.join(found).ranked(goal.scoring, top)]
             if method.exact:
                 batch.min_keys = raised_min_keys(batch.min_keys, found[0], goal.scoring, top)
-        _limit(sum(map(len, found)))
+        check_hit_count(sum(map(len, found)))
         batch.work["pairs"] += len(probes) * rows
         advance(len(probes) * rows)
     hits = Hits.join(found).offset(0 if within_gallery else start, 0)

@@ -1,20 +1,28 @@
 """Real processes killed at many moments, a full disk, and inputs that swamp the output."""
 
-import io
 import itertools
 import json
 import os
 import resource
 import shutil
 import signal
-import sys
 import traceback
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
-from helpers import COMMAND, cli, contents, hurried, part, parts_saved, people, tables, wait_for
+from helpers import (
+    cli,
+    contents,
+    hurried,
+    killed,
+    part,
+    parts_saved,
+    people,
+    tables,
+    wait_for,
+)
 
 import gpuiris
 from gpuiris.core.errors import DamagedFileError, GalleryError, InputError, OutputError
@@ -23,37 +31,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 
 ARRAYS = people(900, duplicates=0.2)
 PROBES = part(people(900, visit=1), slice(None, None, 3))
-
-
-def killed(action, moment):
-    """Run `action` in a child that gets SIGKILL just before its `moment`-th call that opens,
-    writes, syncs, renames or deletes a file. False if it finished first."""
-    if not (child := os.fork()):
-        names, calls = {"open", "write", "fsync", "replace", "unlink", "mkdir"}, itertools.count()
-        lines = itertools.count()
-
-        def count(frame, event, function):
-            if event != "c_call" or function.__name__ not in names:
-                return
-            owner = function.__self__
-            if isinstance(owner, str | io.StringIO):
-                return
-            # Most lines of a table go no further than its buffer.
-            if isinstance(owner, io.TextIOWrapper) and next(lines) % 50:
-                return
-            if next(calls) == moment:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        status = 1
-        try:
-            sys.setprofile(count)
-            action()
-            status = 0
-        finally:
-            os._exit(status)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert code in (0, -signal.SIGKILL)
-    return code != 0
 
 
 def moments(stride):
@@ -92,9 +69,13 @@ def test_a_killed_writer_leaves_the_old_gallery_or_the_new(change, here, small_s
             break
         seen.append(state("g"))
         assert seen[-1] in (old, new)
+        if change == "remove":  # the reader in `state` has cleared up
+            on_disk = np.packbits(ARRAYS["codes"][3]).tobytes() in b"".join(contents("g").values())
+            assert on_disk == (seen[-1] == old)
         if seen[-1] == old:
             CHANGES[change]()
-        gpuiris.enroll("g", ARRAYS["codes"][:0])  # any writer clears what a killed one left
+        if change == "index":
+            gpuiris.enroll("g", ARRAYS["codes"][:0])  # any writer clears the drafts of indexes
         assert state("g") == new and not list(Path("g").rglob("*.partial"))
         assert len(list(Path("g").glob("segment-*"))) == gpuiris.info("g")["segments"]
     assert len(seen) > 15 and old in seen and new in seen
@@ -267,24 +248,29 @@ def test_a_full_disk(gallery):
     assert tables("run") == tables("whole")
 
 
-def test_five_thousand_copies(here):
-    arrays = people(8000, duplicates=0)
-    rows = np.sort(np.random.default_rng(0).choice(8000, 5000, replace=False))
+def test_a_flood_of_copies_takes_bounded_memory(here, monkeypatch):
+    """With every piece made small, 700 copies stand for a flood of many millions of pairs."""
+    for name, value in {
+        "search.tasks.BATCH_PROBES": 16,
+        "search.checkpoint.PART_HITS": 8192,
+        "linkage.evidence.PASS_PAIRS": 8192,
+        "core.spool.MAX_HELD_BYTES": 0,
+    }.items():
+        monkeypatch.setattr(f"gpuiris.{name}", value)
+    arrays = people(1000, duplicates=0)
+    rows = np.sort(np.random.default_rng(0).choice(1000, 700, replace=False))
     for name in ("codes", "masks"):
         arrays[name][rows] = arrays[name][0]
     gpuiris.enroll("g", {name: arrays[name] for name in ("codes", "masks")})
-    process, peak = psutil.Popen([*COMMAND, "dedup", "g", "-o", "run"]), [0]
-
-    def finished():
-        memory = process.memory_info()
-        peak.append(memory.rss - getattr(memory, "shared", 0))
-        return process.poll() is not None
-
-    wait_for(finished, seconds=500)
-    assert process.returncode == 0 and max(peak) < 2 << 30
+    gpuiris.enroll("warm", ARRAYS)
+    gpuiris.dedup("warm", "warm-run")  # so that imports and compilation are not counted
+    gpuiris.compare("0", "1", "g")  # nor the calibration
+    tracemalloc.start()
+    counts = gpuiris.dedup("g", "run").summary["counts"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
     members = np.union1d(rows, [0])
     clusters = np.loadtxt("run/clusters.csv", int, delimiter=",", skiprows=1)
     assert clusters.tolist() == [[member, 1] for member in members]
-    counts = json.loads(Path("run/summary.json").read_text())["counts"]
     assert counts["pairs"] == counts["duplicates"] == len(members) * (len(members) - 1) // 2
-    shutil.rmtree("run")
+    assert peak < 60 * counts["pairs"]  # their evidence alone, if held at once, takes 81 each

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -10,7 +11,7 @@ import pytest
 from helpers import cli, contents, part, people
 
 import gpuiris
-from gpuiris.core.errors import DamagedFileError, GalleryError, InputError
+from gpuiris.core.errors import DamagedFileError, GalleryError, InputError, OutputError
 from gpuiris.gallery.writer import writing
 
 ARRAYS = people(700)
@@ -73,9 +74,9 @@ def test_a_second_writer_is_told(gallery):
         assert search()
 
 
-def test_a_newer_format_and_strangers_folders_are_left_alone(gallery):
+def test_a_newer_format_and_other_peoples_folders_are_left_alone(gallery):
     manifest = Path("g/manifest.json")
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
+    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 3'))
     before = contents("g")
     for verb in (gpuiris.info, lambda path: gpuiris.enroll(path, PROBES)):
         with pytest.raises(GalleryError, match="Upgrade gpuiris"):
@@ -83,9 +84,15 @@ def test_a_newer_format_and_strangers_folders_are_left_alone(gallery):
     assert contents("g") == before
     manifest.unlink()
     before = contents("g")
-    with pytest.raises(GalleryError, match="is not a gallery"):
+    with pytest.raises(GalleryError, match=r"manifest\.json is missing"):
         gpuiris.enroll("g", PROBES)
     assert contents("g") == before
+    Path("theirs/staging").mkdir(parents=True)
+    Path("theirs/staging/work.txt").write_text("mine")
+    for verb in (gpuiris.info, gpuiris.repair, lambda path: gpuiris.enroll(path, PROBES)):
+        with pytest.raises(GalleryError, match="is not a gallery"):
+            verb("theirs")
+    assert list(contents("theirs").values()) == [b"mine"]
 
 
 @pytest.mark.parametrize(
@@ -160,8 +167,8 @@ def test_a_gallery_with_every_record_removed(here):
 
 
 @pytest.mark.parametrize("method", ["exhaustive", "bloom", "cascade"])
-def test_a_reader_keeps_its_snapshot_through_an_append_and_a_merge(method, gallery):
-    expected, reader = search(method=method, top=3), gpuiris.Gallery("g")
+def test_a_pinned_reader_keeps_its_snapshot_through_an_append_and_a_merge(method, gallery):
+    expected, reader = search(method=method, top=3), gpuiris.Gallery("g").pinned()
     gpuiris.enroll("g", part(ARRAYS, slice(600, None)))
     assert search(reader, method=method, top=3) == expected != search(method=method, top=3)
 
@@ -175,6 +182,32 @@ def test_a_removal_wins_over_a_readers_snapshot(already_open, gallery):
     assert search(reader, top=3) == search(top=3)
     old, new = (gpuiris.dedup(source, threshold=0.42) for source in (reader, "g"))
     assert list(old.pairs) == list(new.pairs) and len(old.status) == 597
+
+
+def test_a_held_gallery_follows_appends_and_opens_only_what_is_new(gallery, monkeypatch):
+    held, opened = gpuiris.Gallery("g"), []
+    before = search(held, top=3)
+    gpuiris.enroll("g", part(ARRAYS, slice(600, None)))
+    expected, open_file = search(top=3), h5py.File
+
+    def counted(file, mode, **options):
+        opened.append(getattr(file, "name", ""))
+        return open_file(file, mode, **options)
+
+    monkeypatch.setattr(h5py, "File", counted)
+    assert search(held, top=3) == search(held, top=3) == expected != before
+    segments = [Path(name).name for name in opened if "segment" in name]
+    assert segments == [held.latest().manifest.segments[2].file]
+
+
+def test_a_filesystem_without_locks_is_named(gallery, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    with pytest.raises(OutputError, match="has no file locks"):
+        gpuiris.enroll("g", part(ARRAYS, slice(600, None)))
+    assert search()
 
 
 def test_an_append_indexes_only_its_own_segment(gallery):

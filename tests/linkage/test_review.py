@@ -108,7 +108,7 @@ def test_marks_typed_by_hand_last_through_nightly_runs(run, caplog):
     assert "still in one cluster" in caplog.text
     for line, message in (
         ("7,../x,same", "'7' is not in the gallery"),
-        ("007,../x,maybe", "same or different"),
+        ("007,../x,maybe", "one of same, different"),
     ):
         Path("marks.csv").write_text(f"subject_a,subject_b,mark\n{line}\n")
         with pytest.raises(InputError, match=message):

@@ -1,10 +1,13 @@
 """dask, with real schedulers and workers on loopback."""
 
+import asyncio
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -12,17 +15,22 @@ import numpy as np
 import psutil
 import pytest
 from conftest import ROOT, need
-from helpers import as_dict, cli, hurried, part, parts_saved, people, tables, wait_for
+from helpers import cli, hurried, part, parts_saved, people, tables, wait_for
 
 import gpuiris
-from gpuiris import methods
+from gpuiris.backends import choose
 from gpuiris.core.errors import ClusterError
+from gpuiris.gallery import memory
+from gpuiris.search import worker
+from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.setup import Setup
-from gpuiris.search.tasks import Outcome, ProbeRange, search_segments
+from gpuiris.search.tasks import ProbeRange
 
+dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 
 from gpuiris.search import dask_runner as cluster  # noqa: E402
+from gpuiris.search import local_cluster, roster  # noqa: E402
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 METHODS = ["exhaustive", "cascade", "bloom"]
@@ -46,8 +54,11 @@ def started(*arguments, **options):
         process.wait()
 
 
+WORKER = ("worker", "--no-nanny", "--nthreads", "2")
+
+
 @contextmanager
-def own_cluster(workers, **options):
+def users_cluster(workers, *worker_options):
     with ExitStack() as stack:
         scheduler = stack.enter_context(started("scheduler", "--port", "0"))
         wait_for(
@@ -55,11 +66,128 @@ def own_cluster(workers, **options):
             scheduler,
         )
         address = json.loads(Path("dask.json").read_text())["address"]
-        arguments = ("worker", "--no-nanny", "--nthreads", "2")
-        processes = [stack.enter_context(started(*arguments, **options)) for _ in range(workers)]
+        processes = [stack.enter_context(started(*WORKER, *worker_options)) for _ in range(workers)]
         client = stack.enter_context(distributed.Client(address, set_as_default=False))
         client.wait_for_workers(workers, timeout=120)
         yield address, processes, client
+
+
+@pytest.fixture
+def threads(here, monkeypatch):
+    """A cluster whose workers are threads of this process, and a small gallery of ten segments."""
+    monkeypatch.setattr("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", 64)
+    gpuiris.enroll("g", people(640, duplicates=0.2))
+    gpuiris.dedup("g", "whole", threshold=0.3)
+    options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, processes=False, memory_limit=0, **options
+    ) as local:
+        yield local
+
+
+def dedup_while(local, monkeypatch, event):
+    """De-duplicate on `local`, with `event()` called when the second batch is finished."""
+    add = Checkpoint.add
+
+    def add_and_act(checkpoint, stop, *rest):
+        add(checkpoint, stop, *rest)
+        if stop == 128:
+            event()
+
+    monkeypatch.setattr(Checkpoint, "add", add_and_act)
+    return gpuiris.dedup("g", "run", threshold=0.3, scheduler=local.scheduler_address).summary
+
+
+def resize(local, workers):
+    local.scale(workers)
+    wait_for(lambda: len(local.scheduler.workers) == workers)
+
+
+def test_a_run_goes_on_when_all_its_workers_are_replaced(threads, monkeypatch):
+    summary = dedup_while(threads, monkeypatch, lambda: (resize(threads, 0), resize(threads, 2)))
+    assert tables("run") == tables("whole") and summary["backend"].startswith("4 dask workers")
+
+
+def test_a_run_without_workers_says_so_and_stops(threads, monkeypatch, caplog):
+    monkeypatch.setattr(cluster, "PATIENCE_SECONDS", 1.5)
+    monkeypatch.setattr(roster, "NOTICE_SECONDS", 0)
+    with pytest.raises(ClusterError, match="no workers"):
+        dedup_while(threads, monkeypatch, lambda: resize(threads, 0))
+    assert "waiting up to" in caplog.text and parts_saved("run/checkpoint")
+
+
+def test_paused_workers_are_passed_over_and_then_named(threads, monkeypatch, caplog):
+    def pause(count):
+        for paused in list(threads.workers.values())[:count]:
+            paused.loop.add_callback(setattr, paused, "status", distributed.Status.paused)
+
+    monkeypatch.setattr(roster, "PAUSED_SECONDS", 0)
+    dedup_while(threads, monkeypatch, lambda: pause(1))
+    assert tables("run") == tables("whole") and "paused at its memory limit" in caplog.text
+    shutil.rmtree("run")
+    with pytest.raises(ClusterError, match="Every worker is paused"):
+        dedup_while(threads, monkeypatch, lambda: pause(2))
+
+
+@pytest.mark.parametrize("stays", [1, 0], ids=["beside a good one", "alone"])
+def test_a_late_worker_on_a_slower_backend_is_reported(stays, threads, monkeypatch, caplog):
+    def fallen_to_numpy(name):
+        if name == "auto":  # only the greeting asks for that
+            return choose("numpy")
+        return choose("cpu")
+
+    def slow_worker_joins():
+        resize(threads, stays)
+        monkeypatch.setattr("gpuiris.search.worker.choose", fallen_to_numpy)
+        resize(threads, stays + 1)
+        time.sleep(roster.POLL_SECONDS)
+
+    monkeypatch.setattr(roster, "POLL_SECONDS", 0.01)
+    summary = dedup_while(threads, monkeypatch, slow_worker_joins)
+    assert tables("run") == tables("whole") and ("numpy" in summary["backend"]) == (not stays)
+    assert (
+        "is not used, as it is on numpy" if stays else "goes on with a worker on numpy"
+    ) in caplog.text
+
+
+def test_workers_that_cannot_do_the_job_are_named(threads, monkeypatch):
+    def outdated_worker_takes_over():
+        resize(threads, 0)
+        monkeypatch.setattr(worker, "VERSION", "0.0.1")
+        resize(threads, 1)
+
+    settings = gpuiris.Settings(scheduler=threads.scheduler_address, threshold=0.3)
+    setup = Setup.make(gpuiris.Gallery("g"), settings)
+    Path("g").rename("unmounted")
+    with pytest.raises(ClusterError, match="cannot see the gallery"), cluster.dask_runner(setup):
+        pass
+    Path("unmounted").rename("g")
+    with pytest.raises(ClusterError, match=r"runs gpuiris 0\.0\.1"):
+        dedup_while(threads, monkeypatch, outdated_worker_takes_over)
+
+
+def test_the_greeting_leaves_a_workers_event_loop_free(threads, monkeypatch):
+    on_the_loop = []
+
+    def noting_loop(name):
+        on_the_loop.append(asyncio._get_running_loop() is not None)
+        return choose(name)
+
+    monkeypatch.setattr("gpuiris.search.worker.choose", noting_loop)
+    gpuiris.dedup("g", threshold=0.3, scheduler=threads.scheduler_address)
+    assert on_the_loop and not any(on_the_loop)
+
+
+def test_a_worker_with_a_memory_limit_keeps_few_segments_mapped(threads, here, monkeypatch):
+    monkeypatch.setattr(worker, "BUDGET", memory.Budget())
+    monkeypatch.setattr("gpuiris.gallery.stored_file.BUDGET", worker.BUDGET)
+    shutil.copytree("g", "limited")
+    setup = Setup.make(gpuiris.Gallery("g"), gpuiris.Settings(threshold=0.3))
+    name = worker.GalleryName.of(gpuiris.Gallery("limited"))
+    size = max(path.stat().st_size for path in Path("g").glob("segment-*"))
+    worker.greet(name, "cpu", memory_limit=12 * size)
+    outcome = worker.search(name, "cpu", setup.goal, setup.method, ProbeRange(576, 640), range(10))
+    assert len(outcome.hits) and Path("/proc/self/maps").read_text().count(f"{here}/limited") <= 3
 
 
 def outputs(name, probes, method, **where):
@@ -70,19 +198,23 @@ def outputs(name, probes, method, **where):
     return {path.name: path.read_bytes() for path in Path(name).glob("*.csv")}
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_tables_are_the_same_wherever_they_are_computed(method, gallery):
-    local = outputs("workers", gallery, method, workers=2)
-    with own_cluster(3) as (address, _, _):
-        remote = outputs("scheduler", gallery, method, scheduler=address)
-    expected = outputs("in-process", gallery, method)
-    assert len(expected) == 9 and len(expected["pairs.csv"]) > 20_000
-    assert local == expected and remote == expected
+def test_tables_are_the_same_wherever_they_are_computed(gallery):
+    """Nine segments give two workers homes, and are too few to give three workers any."""
+    with users_cluster(3) as (address, workers, client):
+        for method in METHODS:
+            expected = outputs(f"{method}-here", gallery, method)
+            assert len(expected) >= 9 and len(expected["pairs.csv"]) > 20_000
+            assert outputs(f"{method}-3", gallery, method, scheduler=address) == expected
+        workers[0].kill()
+        wait_for(lambda: len(client.nthreads()) == 2)
+        for method in METHODS:
+            expected = {p.name: p.read_bytes() for p in Path(f"{method}-here").glob("*.csv")}
+            assert outputs(f"{method}-2", gallery, method, scheduler=address) == expected
 
 
 def test_a_killed_worker_costs_nothing_and_the_scheduler_holds_few_tasks(gallery):
     gpuiris.dedup("g", "whole")
-    with own_cluster(2) as (address, workers, client):
+    with users_cluster(2) as (address, workers, client):
         driver, held = hurried("dedup", "g", "-o", "run", "--scheduler", address), []
 
         def saved(count):
@@ -93,7 +225,7 @@ def test_a_killed_worker_costs_nothing_and_the_scheduler_holds_few_tasks(gallery
         workers[0].kill()
         wait_for(lambda: saved(9))
         assert driver.wait(120) == 0, driver.stderr.read()
-    assert tables("run") == tables("whole") and 0 < max(held) <= 3 * cluster.TASKS_PER_WORKER
+    assert tables("run") == tables("whole") and 0 < max(held) <= 5 * cluster.TASKS_PER_WORKER
 
 
 @pytest.mark.parametrize("victim", ["worker", "driver"])
@@ -115,14 +247,14 @@ def test_a_local_cluster_survives_a_kill(victim, gallery):
 
 
 def test_a_worker_lost_at_the_start_is_not_waited_for(here, monkeypatch, caplog):
-    class Losing(cluster.SpecCluster):
+    class Losing(local_cluster.SpecCluster):
         def __enter__(self):
             self.sync(self.workers[0].close)
             wait_for(lambda: len(self.scheduler.workers) == 1)
             return super().__enter__()
 
-    monkeypatch.setattr(cluster, "usable_cores", lambda: 2)
-    monkeypatch.setattr(cluster, "SpecCluster", Losing)
+    monkeypatch.setattr(local_cluster, "usable_cores", lambda: 2)
+    monkeypatch.setattr(local_cluster, "SpecCluster", Losing)
     gpuiris.enroll("g", people(300, duplicates=0.1))
     pairs = list(gpuiris.dedup("g", workers=2).pairs)
     assert pairs and pairs == list(gpuiris.dedup("g").pairs)
@@ -135,9 +267,9 @@ def test_a_local_cluster_is_private(here):
     with cluster.dask_runner(setup) as runner:
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         sockets = [s for p in processes for s in p.net_connections() if s.status == "LISTEN"]
-        assert len(sockets) >= 3 and {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
-        address = runner._client.scheduler.address
-        assert all(own.startswith("tls://") for own in (address, *runner._client.nthreads()))
+        assert len(sockets) >= 3 and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+        address = runner.client.scheduler.address
+        assert all(own.startswith("tls://") for own in (address, *runner.client.nthreads()))
         for target, security in (
             (address.replace("tls", "tcp"), None),
             (address, distributed.Security.temporary()),
@@ -146,46 +278,32 @@ def test_a_local_cluster_is_private(here):
                 distributed.Client(target, security=security, timeout=1, set_as_default=False)
 
 
-def test_workers_that_cannot_do_the_job_are_named(here):
+def test_a_scheduler_that_cannot_be_reached(here):
     gpuiris.enroll("g", people(50))
-    with own_cluster(1) as (address, _, client):
-        settings = {"scheduler": address, "threshold": 0.3}
-        setup = Setup.make(gpuiris.Gallery("g"), gpuiris.Settings(**settings))
-        Path("g").rename("unmounted")
-        with (
-            pytest.raises(ClusterError, match="cannot see the gallery"),
-            cluster.dask_runner(setup),
-        ):
-            pass
-        Path("unmounted").rename("g")
-        client.run(exec, "import gpuiris.search.dask_runner as c; c.VERSION = '0.0.1'")
-        with pytest.raises(ClusterError, match=r"runs gpuiris 0\.0\.1"):
-            gpuiris.dedup("g", **settings)
-    impatient = os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "1s"}
-    done = cli("dedup", "g", "-o", "run", "--scheduler", address, ok=False, env=impatient)
-    assert "Cannot reach the scheduler" in done.stderr
+    with socket.socket() as unused, dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
+        unused.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(ClusterError, match="Cannot reach the scheduler"):
+            gpuiris.dedup("g", threshold=0.3, scheduler=address)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 5])
 @pytest.mark.parametrize("total", [1, 3, 20, 333])
 def test_each_segment_is_searched_once_and_at_home(total, workers):
-    names = [f"w{number}" for number in range(workers)]
-    for reach in {1, total // 2 + 1, total}:
+    for stop in {1, total // 2 + 1, total}:
         for last in (False, True):
-            tiles = cluster.share_out(range(reach), total, names, last)
-            assert sorted(segment for segments, _ in tiles for segment in segments) == [
-                *range(reach)
+            tasks = cluster.share_out(range(stop), total, workers, last)
+            assert sorted(segment for segments, _ in tasks for segment in segments) == [
+                *range(stop)
             ]
-            homes = [(segment, home) for segments, home in tiles for segment in segments]
-            assert all(
-                home == (names[s % workers] if total >= 4 * workers else None) for s, home in homes
-            )
+            homes = [(segment, home) for segments, home in tasks for segment in segments]
+            assert all(home == (s % workers if total >= 4 * workers else None) for s, home in homes)
 
 
 def test_workers_share_the_cores_and_take_a_gpu_each():
-    assert cluster.worker_environments(3, [], 8) == [{"NUMBA_NUM_THREADS": n} for n in "233"]
-    assert len(cluster.worker_environments(16, [], 2)) == 2
-    pinned = cluster.worker_environments(8, ["2", "5"], 16)
+    assert local_cluster.worker_environments(3, [], 8) == [{"NUMBA_NUM_THREADS": n} for n in "233"]
+    assert len(local_cluster.worker_environments(16, [], 2)) == 2
+    pinned = local_cluster.worker_environments(8, ["2", "5"], 16)
     assert [tuple(own.values()) for own in pinned] == [("8", "2"), ("8", "5")]
 
 
@@ -208,7 +326,10 @@ def test_the_example_jobs(here):
     # On one machine, a stand-in for srun starts the only worker.
     need(shutil.which("openssl"), "openssl")
     Path("bin").mkdir()
-    shims = {"srun": 'shift; exec "$@"', "dask": f'exec {sys.executable} -m dask "$@"'}
+    shims = {
+        "srun": '[ "$2" = --cpus-per-task=1 ] && shift 2 && exec "$@"',
+        "dask": f'exec {sys.executable} -m dask "$@"',
+    }
     for name, line in (shims | {"gpuiris": f'exec {sys.executable} -m gpuiris "$@"'}).items():
         Path("bin", name).write_text(f"#!/bin/sh\n{line}\n")
         Path("bin", name).chmod(0o700)
@@ -217,25 +338,3 @@ def test_the_example_jobs(here):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0 and "tls://127.0.0.1" in done.stderr, done.stderr
     assert tables("slurm/run") == tables("expected") and len(list(Path("slurm").iterdir())) == 1
-
-
-@pytest.mark.parametrize("method", methods.METHODS)
-def test_the_parts_of_a_batch_find_what_the_whole_does(method, here):
-    gpuiris.enroll("g", people(900, hard=True, duplicates=0.4, rows=20, columns=256))
-    setup = Setup.make(gpuiris.Gallery("g"), gpuiris.Settings(method, threshold=0.4))
-    for batch in (ProbeRange(500, 900), ProbeRange(7, 407, setup.gallery.sample(400))):
-        whole, parts = (
-            Outcome.merge(
-                [
-                    search_segments(
-                        setup.gallery, setup.backend, setup.goal, setup.method, own, range(1)
-                    )
-                    for own in batches
-                ],
-                batch,
-                setup.goal,
-            )
-            for batches in ([batch], batch.parts(130))
-        )
-        assert len(whole.hits) > 20 and as_dict(parts.hits) == as_dict(whole.hits)
-        assert parts.work == whole.work

@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from gpuiris.backends.protocol import (
     FilterShape,
     Patterns,
 )
+from gpuiris.core.limits import HitTally
 from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring, key_fractions
 from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.core.threads import parallel, thread_chunks, usable_cores
@@ -34,6 +36,11 @@ MIN_TILED_NODES = 128  # fewer do not repay laying out the roots
 MAX_TILE_POSITIONS = 1 << 18
 TERM_BYTES = 1 << 27
 RUN_BYTES = 1 << 21  # of grid codes that one call of the screen slices
+
+
+def _hits_in_parallel(work: Callable[[slice], Hits], parts: list[slice]) -> Hits:
+    tally = HitTally()
+    return Hits.join(parallel(lambda part: tally.counted(work(part)), parts))
 
 
 def _flat(packed: Array) -> Array:
@@ -91,7 +98,7 @@ class CpuBackend:
         def work(chunk: slice) -> Hits:
             return self._score(probes, gallery, pairs[:, chunk], scoring, min_keys)
 
-        return Hits.join(parallel(work, thread_chunks(pairs.shape[1], 256, 1 << 16)))
+        return _hits_in_parallel(work, thread_chunks(pairs.shape[1], 256, 1 << 16))
 
     def scan(
         self, probes: Templates, gallery: Templates, rows: slice, scoring: Scoring, min_keys: Array
@@ -115,6 +122,7 @@ class CpuBackend:
             pairs = slicing.candidate_pairs(candidates)[::-1]
             pairs = pairs[:, np.argsort(pairs[0], kind="stable")]
             return self.score_pairs(probes, few, pairs, scoring, min_keys).offset(0, rows.start)
+        tally = HitTally()
         for batch in chunks(len(probes), size):
             chunk, chunk_min_keys = probes[batch], min_keys[batch]
             enough = len(chunk) >= MIN_SLICED_PROBES and count >= MIN_SLICED_ROWS
@@ -125,7 +133,7 @@ class CpuBackend:
                 )
             else:
                 hits = self._score_all(chunk, gallery[rows], scoring, chunk_min_keys)
-            found.append(hits.offset(batch.start, rows.start))
+            found.append(tally.counted(hits).offset(batch.start, rows.start))
         return Hits.join(found)
 
     def _score_all(
@@ -135,7 +143,7 @@ class CpuBackend:
             listed = np.array(np.divmod(np.arange(chunk.start, chunk.stop), len(gallery)))
             return self._score(probes, gallery, listed, scoring, min_keys)
 
-        return Hits.join(parallel(work, thread_chunks(len(probes) * len(gallery), 256, 1 << 16)))
+        return _hits_in_parallel(work, thread_chunks(len(probes) * len(gallery), 256, 1 << 16))
 
     def _score_candidates(
         self,
@@ -150,7 +158,7 @@ class CpuBackend:
             listed[0] += chunk.start
             return self._score(probes, gallery, listed, scoring, min_keys)
 
-        return Hits.join(parallel(work, thread_chunks(len(probes), most=32)))
+        return _hits_in_parallel(work, thread_chunks(len(probes), most=32))
 
     def _bound(
         self,

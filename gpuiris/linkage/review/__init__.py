@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.api.compare import picture
 from gpuiris.core.files import replacing
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, index_in_run
 from gpuiris.formats.tables import Table
+from gpuiris.linkage.evidence import Evidence
 from gpuiris.linkage.findings import Findings
-from gpuiris.linkage.subjects import Evidence
+from gpuiris.linkage.pictures import picture
 from gpuiris.search.setup import Setup
 
 CLUSTERS, PAIRS, ROWS = 500, 10, 500  # the most that are shown: clusters, pairs of each, list rows
@@ -45,19 +45,22 @@ def has_bridge(edges: list[list[int]]) -> bool:
 
 
 class Review:
-    """Watches the duplicates go by, and keeps a bounded share of them."""
+    """Keeps a bounded share of the duplicates."""
 
     def __init__(self, setup: Setup, findings: Findings) -> None:
         self._plan, self._findings, self._kept = setup, findings, list[Evidence]()
-        self._links = np.zeros(len(findings.labels), np.int64)
-        findings.watch = self._add
+        self._links = np.zeros(len(findings.groups.members), np.int64)
+        for evidence in findings.evidence():
+            self._add(evidence)
 
     def _scores(self, hits: Hits) -> Array:
         return self._plan.goal.scoring.score(hits.differing, hits.valid)
 
     def _add(self, evidence: Evidence) -> None:
-        np.add.at(self._links, np.concatenate([evidence.a, evidence.b]), 1)
-        order = np.lexsort((-self._scores(evidence.best), evidence.both, evidence.a))
+        np.add.at(
+            self._links, np.searchsorted(self._findings.groups.members, [evidence.a, evidence.b]), 1
+        )
+        order = np.lexsort((-self._scores(evidence.best), evidence.both_eyes, evidence.a))
         self._kept.append(evidence[order[index_in_run(evidence.a[order]) < KEPT_PAIRS]])
 
     def _histogram(self) -> tuple[list[list[int]], float]:
@@ -66,7 +69,7 @@ class Review:
         for hits in self._findings.hits():
             bins = np.minimum((self._scores(hits) * 2 * BINS).astype(int), BINS - 1)
             counts += np.bincount(
-                bins + BINS * (subject[hits.probe] != subject[hits.gallery]), minlength=2 * BINS
+                bins + BINS * (subject(hits.probe) != subject(hits.gallery)), minlength=2 * BINS
             )
             valid += int(hits.valid.sum(dtype=np.int64))
         return counts.reshape(2, BINS).tolist(), valid / max(1, int(counts.sum()))
@@ -79,11 +82,14 @@ class Review:
 
     def _clusters(self, typical_bits: float) -> Iterator[dict[str, Any]]:
         """The least convincing first: by the number of doubts, then by the worst score."""
-        kept, group = Evidence.join(self._kept), self._findings.groups.of
+        kept, members = Evidence.join(self._kept), self._findings.groups.members
+        group = np.searchsorted(members, self._findings.groups.names)
         scores, sizes = self._scores(kept.best), np.bincount(group)
-        order = np.lexsort((-scores, kept.both, group[kept.a]))
+        order = np.lexsort((-scores, kept.both_eyes, group[np.searchsorted(members, kept.a)]))
         kept, scores = kept[order], scores[order]
-        names, firsts, counts = np.unique(group[kept.a], return_index=True, return_counts=True)
+        names, firsts, counts = np.unique(
+            group[np.searchsorted(members, kept.a)], return_index=True, return_counts=True
+        )
         if not len(names):
             return
         links = np.bincount(group, self._links)[names].astype(int) // 2
@@ -94,7 +100,7 @@ class Review:
             own = slice(firsts[row], firsts[row] + counts[row])
             single[row] = has_bridge(np.array([kept.a[own], kept.b[own]]).T.tolist())
         doubts = {
-            "one eye only": ~np.minimum.reduceat(kept.both, firsts),
+            "one eye only": ~np.minimum.reduceat(kept.both_eyes, firsts),
             "low overlap": np.minimum.reduceat(kept.best.valid, firsts)
             < LOW_OVERLAP * typical_bits,
             "held by a single link": single,
@@ -107,7 +113,7 @@ class Review:
                 | {"other_score": pair["other_score"] if shown.other.valid[place] else None}
                 | {"other_shift": int(shown.other.shift[place])}
                 | {"pictures": [self._picture(hits, place) for hits in (shown.best, shown.other)]}
-                for place, pair in enumerate(self._findings.evidence.table(shown))
+                for place, pair in enumerate(shown.table(self._plan, self._findings.subjects))
             ]
             yield {
                 "number": int(numbers[names[row]]),

@@ -1,0 +1,95 @@
+"""The record of each change to a gallery: who made it, when, and to which enrolment numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from gpuiris.core.erasure import Redactor
+from gpuiris.core.provenance import Provenance
+from gpuiris.gallery.documents import read_document, write_document
+from gpuiris.gallery.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One change. Records go by enrolment number, which says nothing once they are erased.
+
+    `token` is random, and stands in each segment that the change wrote. `enrolled` is the first
+    number and the one after the last. Each of `removed` has one of `heirs`: another record of its
+    subject, or -1. `erasure` is set where whole people were removed. `relabelled` has a record's
+    number, and its subject and eye before the change. `batch` names the input of `admit`.
+    """
+
+    generation: int
+    token: str
+    command: str
+    time: str
+    user: str
+    inputs: Sequence[str] = ()
+    counts: dict[str, int] = field(default_factory=dict)
+    enrolled: Sequence[int] = (0, 0)
+    removed: Sequence[int] = ()
+    heirs: Sequence[int] = ()
+    erasure: bool = False
+    relabelled: Sequence[Sequence[Any]] = ()
+    batch: str | None = None
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance(self.time, self.user, tuple(self.inputs))
+
+
+@dataclass(frozen=True)
+class Journal:
+    entries: tuple[Entry, ...] = ()
+
+    @classmethod
+    def read(cls, path: Path) -> tuple[Journal, Manifest]:
+        """A journal, and its copy of the manifest that it was written with."""
+        stored = read_document(path)
+        journal = cls(tuple(Entry(**entry) for entry in stored["entries"]))
+        return journal, replace(Manifest.from_json(stored["manifest"]), journal=path.name)
+
+    def write(self, folder: Path, manifest: Manifest) -> str:
+        """Write it with a copy of `manifest`, for `repair`, and return the file's name."""
+        copy = replace(manifest, journal=None).to_json()
+        entries = [vars(entry) for entry in self.entries]
+        return write_document(folder, "journal", {"manifest": copy, "entries": entries})
+
+    def removed(self) -> list[int]:
+        return [number for entry in self.entries for number in entry.removed]
+
+    def heirs(self) -> dict[int, int]:
+        """For each removed record, the one that now stands for its subject, or -1."""
+        heirs: dict[int, int] = {}
+        for entry in reversed(self.entries):
+            for number, heir in zip(entry.removed, entry.heirs, strict=True):
+                heirs[number] = heirs.get(heir, heir)
+        return heirs
+
+    def erased_people(self) -> set[int]:
+        """The numbers that belonged to people who have been erased."""
+        erased = {number for entry in self.entries if entry.erasure for number in entry.removed}
+        for entry in reversed(self.entries):
+            inherited = zip(entry.removed, entry.heirs, strict=True)
+            erased |= {number for number, heir in inherited if heir in erased}
+        return erased
+
+    def without(self, numbers: set[int], redactor: Redactor) -> Journal:
+        """With no earlier label of these records, and no erased name in any text."""
+        entries = [
+            replace(
+                entry,
+                inputs=redactor.redact_all(entry.inputs),
+                relabelled=[
+                    [number, redactor.redact(subject), eye]
+                    for number, subject, eye in entry.relabelled
+                    if number not in numbers
+                ],
+            )
+            for entry in self.entries
+        ]
+        return Journal(tuple(entries))

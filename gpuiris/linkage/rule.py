@@ -1,0 +1,48 @@
+"""What makes two subjects duplicates, given their matching pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuiris.core.checks import require_choice
+from gpuiris.gallery.marks import Mark
+
+EYE_RULES = ("either", "both")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`eyes` and `same_side` are the options of those names, or None where they were left out.
+
+    `marks` are the run's own. Those that the gallery keeps count as well.
+    """
+
+    eyes: str | None = None
+    same_side: bool | None = None
+    marks: tuple[Mark, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.eyes is not None:
+            require_choice("eyes", self.eyes, EYE_RULES)
+
+    def after(self, earlier: Rule) -> Rule:
+        """With an earlier run's choices for what was left out, and the marks of both."""
+        return replace(
+            self,
+            eyes=self.eyes or earlier.eyes,
+            same_side=earlier.same_side if self.same_side is None else self.same_side,
+            marks=earlier.marks + self.marks,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        marks = [mark.to_json() for mark in self.marks]
+        return {"eyes": self.eyes, "same_side": self.same_side, "marks": marks}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Rule:
+        return cls(stored["eyes"], stored["same_side"], tuple(map(Mark.from_json, stored["marks"])))
+
+
+DEFAULT_RULE = Rule("either", same_side=False)
