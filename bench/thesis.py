@@ -1,19 +1,19 @@
 """The thesis's table 7.11 on real files, and the same systems on the hard synthetic set.
 
-Each is one `gpuiris evaluate` with merged labels, 512 enrolled and shifts of up to 8.
+Each is one `gpuiris evaluate` with merged labels, 512 enrolled, six splits and shifts of up to 8.
 The forests are the thesis's own: no rescoring, and in all but one the probe unshifted.
 """
 
+import argparse
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import gpuiris
-from bench.harness import Record, real_data
+from bench.harness import RESULTS, Record
 
-ENROLLED = 512
+ENROLLED, SPLITS = 512, 6
 SMALL, LARGE = "height=8,width=16,trees=16", "height=12,width=16,trees=16"
-# These three were chosen on the splits of seeds 1 to 4.
+# These three were chosen on other splits of the same IITD files.
 FUSED, FINE = "height=8,width=16,trees=32,selected=8", "height=7,width=16,trees=64,selected=16"
 SHIFTED = "height=6,width=12,bands=4,trees=64,selected=4"
 SYSTEMS = {
@@ -40,9 +40,7 @@ SYSTEMS = {
 }
 
 
-def measure(
-    record: Record, name: str, labelled: Any, distractors: Any, groups: list[str], seed: int = 0
-) -> None:
+def measure(record: Record, name: str, labelled: Any, groups: list[str]) -> None:
     named = {
         f"bloom:rescore=0,turns={settings == SHIFTED:d},{settings}": group
         for group in groups
@@ -51,12 +49,10 @@ def measure(
     results = gpuiris.evaluate(
         labelled,
         methods=[*named, "bloom", "cascade"],
-        distractors=distractors,
         enrolled=ENROLLED,
         merge_labels=True,
         max_shift=8,
-        splits=1,
-        seed=seed,
+        splits=SPLITS,
     )
     eers = {
         f"{row['height']},{row['width']}": round(row["eer"], 5)
@@ -77,6 +73,7 @@ def measure(
             label=method["label"].replace("rescore=0,turns=0,", ""),
             tp0=method["tpir"]["0"],
             tp01=method["tpir"]["0.001"],
+            tp01_interval=[round(end, 5) for end in method["tpir_interval"]["0.001"]],
             tpir=point["tpir"],
             fpir=point["fpir"],
             theta=method.get("theta"),
@@ -86,20 +83,15 @@ def measure(
 
 
 def main() -> None:
-    record, paths, splice = real_data(__doc__, "thesis.json")
-    for path in paths:
-        with np.load(path) as real:
-            distractors = splice(real, ENROLLED, 73)
-        measure(record, path.stem, path, distractors, list(SYSTEMS))
-        for seed in range(1, 10):
-            groups = ["selective, finer", "selective, shifted", "multi-iris"]
-            measure(record, f"{path.stem}, seed {seed}", path, distractors, groups, seed)
-        # Spliced distractors hold whole sectors of the probes' own codes. These hold none.
-        unrelated = gpuiris.synth(count=ENROLLED, duplicates=0, seed=906)
-        groups = ["single tree", "multiple trees", "selective", "selective, finer"]
-        measure(record, f"{path.stem}, synthetic distractors", path, unrelated, groups)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--real", type=Path, nargs="*", default=[], help="labelled .npz files")
+    parser.add_argument("--output", type=Path, default=RESULTS / "thesis.json")
+    arguments = parser.parse_args()
+    record = Record(arguments.output)
+    for path in arguments.real:
+        measure(record, path.stem, path, list(SYSTEMS))
     hard = gpuiris.synth(count=10_240, captures=5, duplicates=0, hard=True, rotation=4, seed=905)
-    measure(record, "hard synthetic", hard, None, ["multiple trees", "selective"])
+    measure(record, "hard synthetic", hard, ["multiple trees", "selective"])
 
 
 if __name__ == "__main__":

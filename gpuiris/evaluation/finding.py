@@ -55,7 +55,17 @@ def _fastest(rows: list[Results]) -> Results | None:
     return max(rows, key=lambda row: row["speed_up"], default=None)
 
 
-def _recommend(results: Results) -> tuple[str, list[str]]:
+def _for_larger_galleries(safe: list[Results]) -> list[str]:
+    """Names the index that loses least, among those that pay at some size."""
+    paying = [row for row in safe if row["pays_from"]["seconds"]["enrolled"]]
+    if not paying:
+        return []
+    row = min(paying, key=lambda row: row["matches_lost"])
+    evidence = f"it {_losing(row)}, and pays from {pays_text(row)}"
+    return [f"For a large gallery, try {row['label']}: {evidence}."]
+
+
+def _recommend(results: Results, too_small: bool) -> tuple[str, list[str]]:
     """The label of the method to use, and the reasons."""
     baseline, *others = results["methods"]
     # The thesis's modes cannot be used outside an evaluation.
@@ -64,25 +74,26 @@ def _recommend(results: Results) -> tuple[str, list[str]]:
         return baseline["label"], ["It matched no mate, so no index can be judged on this data."]
     if not indexes:
         return baseline["label"], ["No method that a search can use was compared with it."]
-    safe = [row for row in indexes if row["matches_lost"] <= MAX_LOSS]
+    # A method that compares as many bits as exhaustive search can seem faster only by chance.
+    safe = [
+        row for row in indexes if row["matches_lost"] <= MAX_LOSS and row["workload_fraction"] != 1
+    ]
     best = _fastest([row for row in safe if row["speed_up"] >= MIN_SPEED_UP])
+    if too_small:
+        rate = baseline["probes_per_second"]
+        reason = f"It loses nothing, and at this size searches {rate:,.0f} probes a second."
+        return baseline["label"], [reason, *_for_larger_galleries(safe)]
     if best:
         speed = f"It is {times(best['speed_up'])} times as fast as exhaustive search"
         reasons = [f"{speed}, and {_losing(best)}."]
     else:
         reasons = [
             f"No index was {MIN_SPEED_UP:g} times as fast while losing at most {MAX_LOSS:.1%} "
-            "of the matches."
+            "of the matches.",
+            *_for_larger_galleries(safe),
         ]
-        paying = [row for row in safe if row["pays_from"]["seconds"]["enrolled"]]
-        if paying:
-            first = min(paying, key=lambda row: row["pays_from"]["seconds"]["enrolled"])
-            reasons.append(
-                f"For a larger gallery, try {first['label']}: it {_losing(first)}, and is faster "
-                f"from {pays_text(first)}."
-            )
     chosen, fastest = best or baseline, _fastest(indexes)
-    if fastest and fastest["speed_up"] >= MIN_SPEED_UP and fastest is not chosen:
+    if fastest and fastest["speed_up"] >= MIN_SPEED_UP and fastest["matches_lost"] > MAX_LOSS:
         reasons.append(
             f"{fastest['label']} is {times(fastest['speed_up'])} times as fast as exhaustive "
             f"search, but {_losing(fastest)}."
@@ -97,8 +108,8 @@ def _size_note(results: Results) -> str | None:
     if enrolled >= MIN_ENROLLED and batch_seconds >= MIN_BATCH_SECONDS:
         return None
     note = (
-        f"A gallery of {enrolled:,} eyes is too small to judge speed: the fixed costs of a search "
-        "hide what an index saves."
+        f"A gallery of {enrolled:,} eyes is too small to judge speed: fixed costs hide what an "
+        "index saves, and it may lose more in a large one."
     )
     larger = [size for size in SUGGESTED_SIZES if size >= 4 * enrolled]
     if not larger:
@@ -165,8 +176,8 @@ def _failure_note(results: Results) -> str:
 
 
 def conclude(results: Results) -> Results:
-    recommended, reasons = _recommend(results)
     size_note = _size_note(results)
+    recommended, reasons = _recommend(results, too_small=size_note is not None)
     backend = results["backend"].split()[0]
     return {
         "recommended": recommended,

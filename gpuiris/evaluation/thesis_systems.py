@@ -55,6 +55,13 @@ class ForestSystem(System):
         if decision.rescore:
             found = self._rescored(found, impostors)
         self.threshold = float(found.dissimilarity.min())
+        while decision.accept:
+            # An inner node can resemble an impostor more than any leaf does. A descent stops at
+            # the first that passes, so tighten the threshold until none does.
+            early = self._forest.lookup(*impostors, threshold=self.threshold, accept=True)
+            if early.dissimilarity.min() >= self.threshold:
+                break
+            self.threshold = float(early.dissimilarity.min())
         self._drop = DROP_MARGIN * float(found.drop.max()) if decision.drop else None
         self.settings = asdict(self._forest.method) | {"rescore": decision.rescore}
         if not decision.rescore:

@@ -122,17 +122,16 @@ def measure(
 def pays_from(curve: Curve, baseline: Curve, unit: str) -> dict[str, Any]:
     """The gallery size from which a search costs less than the baseline's, None if it never would.
 
-    The saving is taken as linear between the measured sizes. Past the largest, it follows the line
-    from the smallest to the largest, which timing noise tilts least.
+    The saving is taken as linear between the measured sizes, and past the last two.
     """
     sizes = [point["enrolled"] for point in curve]
     savings = np.array([point[unit] for point in baseline]) - [point[unit] for point in curve]
     losing = np.flatnonzero(savings <= 0)
     if not len(losing):
         return {"enrolled": sizes[0], "extrapolated": False}
-    extrapolated = bool(savings[-1] <= 0)
-    low, high = (0, len(sizes) - 1) if extrapolated else (int(losing[-1]), int(losing[-1]) + 1)
-    if savings[high] <= savings[low]:
+    low = min(losing[-1], len(sizes) - 2)
+    if low < 0 or savings[low + 1] <= savings[low]:
         return {"enrolled": None, "extrapolated": True}
-    slope = (savings[high] - savings[low]) / (sizes[high] - sizes[low])
-    return {"enrolled": round(sizes[low] - savings[low] / slope), "extrapolated": extrapolated}
+    slope = (savings[low + 1] - savings[low]) / (sizes[low + 1] - sizes[low])
+    crossing = sizes[low] - savings[low] / slope
+    return {"enrolled": round(crossing), "extrapolated": bool(savings[-1] <= 0)}

@@ -196,11 +196,14 @@ def test_the_thesis_on_real_eyes(iitd, monkeypatch):
     monkeypatch.setattr("gpuiris.evaluation.verification.HEIGHTS", ())
     monkeypatch.setattr("gpuiris.evaluation.verification.CODE_BLOCK", 64)
     systems = ["trees=8,selected=4", "height=12,trees=8,selected=2,both_eyes=1", "width=64,trees=1"]
+    systems.append("trees=16,first=1,accept=1")
     methods = [f"bloom:rescore=0,turns=0,{settings}" for settings in systems]
     results = gpuiris.evaluate(iitd, methods=methods, merge_labels=True, splits=1)
-    selective, both, overfull = results["methods"][2:]
+    selective, both, overfull, accepting = results["methods"][2:]
     assert len({tuple(error["subjects"]) for error in results["label_errors"]}) == 6
     assert selective["tpir"]["0.001"] > 0.97 and both["tpir"]["0.001"] > 0.99
+    point = accepting["operating_point"]
+    assert point["tpir"] > 0.97 and point["fpir"] < 0.05
     assert overfull["theta"] > 0.99 and overfull["tpir"]["0.001"] < 0.5
 
 

@@ -10,6 +10,7 @@ def row(label, speed_up, lost, thesis_mode=False):
         "label": label,
         "thesis_mode": thesis_mode,
         "speed_up": speed_up,
+        "workload_fraction": 0.1,
         "matches_lost": lost,
         "matches": {"exhaustive": 5000},
         "pays_from": {"seconds": {"enrolled": 2718, "extrapolated": False}},
@@ -39,7 +40,8 @@ def finding(*rows, enrolled=100_000, baseline_speed=1):
     [
         ([row("a", 14, 0), row("b", 20, 0.016)], "a", "b is 20 times as fast as exhaustive"),
         ([row("a", 14, 0), row("b", 20, 0.001)], "b", "lost 0.10% of the matches"),
-        ([row("a", 1.2, 0)], "exhaustive", "try a: it lost no match, and is faster from about 2,7"),
+        ([row("a", 1.2, 0)], "exhaustive", "try a: it lost no match, and pays from about 2,700"),
+        ([row("a", 2, 0) | {"workload_fraction": 1}], "exhaustive", "No index was"),
         ([row("a", 9, 0.4)], "exhaustive", "but lost 40.00%"),
         ([row("a", 9, 0, thesis_mode=True)], "exhaustive", "No method that a search can use"),
     ],
@@ -54,7 +56,9 @@ def test_the_fastest_method_that_keeps_the_matches(rows, recommended, reason):
 
 
 def test_what_is_too_small_depends_on_the_backend():
-    assert "--enrolled 100000." in finding(enrolled=217)["size"]
+    small = finding(row("a", 3, 0.001), row("b", 2, 0), enrolled=217)
+    assert small["recommended"] == "exhaustive" and "try b:" in small["reasons"][1]
+    assert "--enrolled 100000." in small["size"]
     assert "--enrolled 1000000." in finding(baseline_speed=1000)["size"]
 
 

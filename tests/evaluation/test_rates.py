@@ -91,7 +91,7 @@ def test_the_equal_error_rate_of_two_bells():
         ((1, 2, 4), 10, False),
         ((30, 30, 30), 30, False),
         ((60, 60, 60), 60, True),
-        ((60, 35, 60), 60, True),
+        ((900, 35, 60), None, True),
         ((11, 22, 44), None, True),
     ],
 )
