@@ -6,8 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from gpuiris.backends import BACKENDS
-from gpuiris.formats.inputs import NATIVE
-from gpuiris.formats.tools import FORMATS
+from gpuiris.formats.inputs import FORMAT_NAMES
 from gpuiris.methods import METHODS
 from gpuiris.search.settings import parse_options
 
@@ -25,7 +24,7 @@ Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint, if 
 
 Parquet = Annotated[bool, Option("--parquet", help="Write the tables as Parquet too.")]
 
-Format = Annotated[str | None, Option(help=f"{', '.join([NATIVE, *FORMATS])}. Default: by name.")]
+Format = Annotated[str | None, Option(help=f"{', '.join(FORMAT_NAMES)}. Default: by name.")]
 IdFrom = Annotated[str, Option(help="A file's id is its 'stem' or its 'path'.")]
 Labels = Annotated[Path | None, Option(help="A CSV table of id, subject and eye.")]
 Encoder = Annotated[str | None, Option(help="The encoder's name, in place of the input's.")]

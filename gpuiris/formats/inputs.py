@@ -1,212 +1,179 @@
-"""Reads the inputs that a user names as chunks of records."""
+"""From the inputs that a user gives to sources of records."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
-from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from gpuiris.core.checks import require_choice
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
-from gpuiris.core.progress import log
-from gpuiris.core.records import Labels, Records
-from gpuiris.core.templates import Geometry, Templates
-from gpuiris.formats.arrays import ArraySource
+from gpuiris.formats.arrays import LABELS, role_of
 from gpuiris.formats.blame import blamed
-from gpuiris.formats.containers import open_h5, open_npz
-from gpuiris.formats.finding import ID_SOURCES, Found, files_in, with_masks
+from gpuiris.formats.containers import open_npy
+from gpuiris.formats.finding import ID_SOURCES, Found, files_in, is_gallery
+from gpuiris.formats.mask_files import looks_like_mask, possible_masks, unread_mask, with_masks
+from gpuiris.formats.memory import named_arrays
+from gpuiris.formats.recognition import (
+    NATIVE,
+    NPY_MASK_ENDINGS,
+    OPENERS,
+    PassedOver,
+    Recognised,
+    holds_codes,
+    recognise,
+)
+from gpuiris.formats.sources import (
+    WRONG_TYPE,
+    ArraySource,
+    GallerySource,
+    Source,
+    open_iris_source,
+    tool_source,
+)
 from gpuiris.formats.tools import FORMATS, open_iris
-from gpuiris.formats.tools.base import Format, Template
-from gpuiris.formats.values import read_labels
+from gpuiris.formats.tools.base import Format
+from gpuiris.gallery import Gallery
 
-# A path; a mapping of our arrays; bare codes; or open-iris's templates, one or a list.
+# A path; a gallery; a mapping of our arrays; bare codes; or open-iris's templates, one or a list.
 Input: TypeAlias = PathLike | Any
-
-OPENERS = {".npz": open_npz, ".h5": open_h5, ".hdf5": open_h5}
-NATIVE = "gpuiris"
+FORMAT_NAMES = (NATIVE, *FORMATS)
 
 
-class Source(Protocol):
-    """Templates of one geometry and encoder. `count` is only a guide to progress."""
-
-    name: str
-    geometry: Geometry
-    encoder: str | None
-    count: int
-
-    def chunks(self, first_number: int) -> Iterator[Records]:
-        """Templates in memory without ids are numbered from `first_number`."""
+def _is_npy(file: Found) -> bool:
+    return file.path.suffix.lower() == ".npy"
 
 
-class _Arrays:
-    """Our own format. `stem` starts the ids of records that have none."""
-
-    def __init__(
-        self, name: str, stem: str | None, opened: Callable[[], AbstractContextManager[Any]]
-    ) -> None:
-        self.name, self._stem, self._opened = name, stem, opened
-        with blamed(name), opened() as arrays:
-            header = ArraySource(arrays)
-        self.geometry, self.encoder, self.count = header.geometry, header.encoder, header.count
-
-    def chunks(self, first_number: int) -> Iterator[Records]:
-        with blamed(self.name), self._opened() as arrays:
-            source, first, stem = ArraySource(arrays), 0, self._stem
-            for records in source:
-                if not records.labels.ids[0]:
-                    rows = range(first, first + len(records))
-                    if stem is None:
-                        ids = [str(first_number + row) for row in rows]
-                    else:
-                        ids = [stem if source.single else f"{stem}:{row}" for row in rows]
-                    labels = replace(records.labels, ids=read_labels("ids", ids, first))
-                    records = replace(records, labels=labels)
-                first += len(records)
-                yield records
+def _memory_source(given: Any, id_from: str) -> Source:
+    if isinstance(given, Gallery):
+        return GallerySource(given)
+    if open_iris.is_template(given):
+        return open_iris_source([given], id_from)
+    if isinstance(given, list | tuple) and (not given or open_iris.is_template(given[0])):
+        return open_iris_source(given, id_from)
+    with blamed("the arrays", WRONG_TYPE):
+        arrays = named_arrays(given)
+    return ArraySource("the arrays", None, lambda: nullcontext(arrays))
 
 
-class _Singles:
-    """Templates that come one at a time, each with the name of its file."""
+class Inputs:
+    """Finds every source and reads its header.
 
-    def __init__(
-        self, name: str, count: int, items: Callable[[], Iterator[tuple[str, Template]]]
-    ) -> None:
-        self.name, self.count, self._items = name, count, items
-        self._first, template = next(items(), (name, None))
-        if template is None:
-            raise InputError(f"{name} holds no template.")
-        with blamed(self._first):
-            self.geometry, self.encoder = Geometry(*template.code.shape), template.encoder
+    The files of one tool count as one source, which stands where the first of them does.
+    `ignored` lists the files that look like templates and are not read, each with the cause.
+    """
 
-    def _checked(self, number: int, origin: str, template: Template) -> tuple[Any, ...]:
-        code, shape = template.code, (self.geometry.rows, self.geometry.columns)
-        mask = np.ones_like(code) if template.mask is None else template.mask
-        where = origin if template.line is None else f"{origin}, record {template.line}"
-        if (code.shape, template.encoder) != (shape, self.encoder):
-            raise InputError(
-                f"{where} is {code.shape} from {template.encoder}, but {self._first} is {shape} "
-                f"from {self.encoder}. Each encoder needs its own gallery."
-            )
-        if mask.shape != shape:
-            raise InputError(f"{where} has a code of {shape}, but a mask of {mask.shape}.")
-        with blamed(where):
-            if not (name := read_labels("id", [number if template.id is None else template.id])[0]):
-                raise InputError("its id is empty.")
-        return code, mask, name
+    def __init__(self, inputs: Sequence[Input], format: str | None, id_from: str) -> None:
+        require_choice("format", format or NATIVE, FORMAT_NAMES)
+        require_choice("id_from", id_from, ID_SOURCES)
+        self.ignored: list[tuple[str, str]] = []
+        self._format, self._id_from = format, id_from
+        self._files: list[Found] = []
+        self._files_of_tool: dict[Format, list[Found]] = {}
+        self._npy_codes: list[Found] = []
+        self._without_masks: list[Found] = []  # files of named arrays
+        # A source is made only when all files are known, as its masks may be in a later input.
+        self._makers: list[Callable[[], Source]] = []
+        mask_inputs = []
+        for given in inputs:
+            if not isinstance(given, str | os.PathLike):
+                self._makers.append(partial(_memory_source, given, id_from))
+            elif is_gallery(Path(given)):
+                self._makers.append(partial(GallerySource, Gallery(given)))
+            elif not self._add_path(Path(given)):
+                mask_inputs.append(given)
+        if mask_inputs and not self._makers:
+            raise InputError(f"{mask_inputs[0]} holds masks, but no codes. Give the codes too.")
+        npy_codes = self._with_masks(self._npy_codes, NPY_MASK_ENDINGS)
+        self._npy_masks = {code.path: code.mask for code in npy_codes}
+        self.sources = [make() for make in self._makers]
+        self._refuse_unread_masks(self._without_masks, "Save it in that file, as 'masks'")
 
-    def chunks(self, first_number: int) -> Iterator[Records]:
-        items = (
-            self._checked(number, *item) for number, item in enumerate(self._items(), first_number)
-        )
-        while chunk := list(islice(items, 4 * self.geometry.chunk_rows)):
-            codes, masks, ids = map(np.array, zip(*chunk, strict=True))
-            yield Records(Templates.pack(codes, masks), replace(Labels.blank(len(ids)), ids=ids))
+    def _add_path(self, path: Path) -> bool:
+        """False if it holds only masks or other by-products. An empty folder adds nothing."""
+        files = files_in(path)
+        self._files += files
+        recognised, ignored = [], []
+        for file in files:
+            verdict = recognise(file, self._format)
+            if not isinstance(verdict, PassedOver):
+                recognised.append(verdict)
+            elif verdict.cause:
+                ignored.append((str(file.path), verdict.cause))
+        if not all(_is_npy(found.file) for found in recognised):
+            # Beside other templates, a bare array is more likely scores or an image.
+            cause = "the folder holds templates of another format. Name this file to read it"
+            ignored += [
+                (str(found.file.path), cause) for found in recognised if _is_npy(found.file)
+            ]
+            recognised = [found for found in recognised if not _is_npy(found.file)]
+        is_by_product = path.is_file() or any(map(looks_like_mask, files))
+        if files and not recognised and not is_by_product:
+            hint = "{} is not read: {}".format(*ignored[0]) if ignored else "Pass --format"
+            raise InputError(f"{path} holds no template of a known format. {hint}.")
+        self.ignored += ignored
+        for found in recognised:
+            self._add_file(found)
+        return bool(recognised or not files)
 
+    def _add_file(self, found: Recognised) -> None:
+        if found.tool is not None:
+            if found.tool not in self._files_of_tool:
+                self._makers.append(partial(self._tool_source, found.tool))
+            self._files_of_tool.setdefault(found.tool, []).append(found.file)
+        elif _is_npy(found.file):
+            self._npy_codes.append(found.file)
+            self._makers.append(partial(self._npy_source, found.file))
+        else:
+            self._makers.append(partial(self._array_source, found.file))
 
-def _from_files(kind: Format, files: list[Found], id_from: str) -> Source:
-    def items() -> Iterator[tuple[str, Template]]:
+    def _refuse_unread_masks(self, codes: Sequence[Found], advice: str) -> None:
+        for code, mask in possible_masks(codes, self._files):
+            if not holds_codes(Found(mask)):
+                raise unread_mask(code, mask, advice.format(stem=code.stem))
+
+    def _with_masks(self, codes: Sequence[Found], endings: Sequence[str]) -> list[Found]:
+        if not (codes and endings):
+            return list(codes)
+        paired = with_masks(codes, self._files, endings)
+        if paired[0].mask is None:
+            self._refuse_unread_masks(paired, f"Save it beside the code as {{stem}}{endings[0]}")
+        stems = {code.stem for code in codes}
+        for file in self._files:
+            ending = file.ending(endings)
+            is_eye_mask = "_seg_" in file.path.name  # HDBIF's mask of the whole eye image
+            if ending and file.without(ending).stem not in stems and not is_eye_mask:
+                self.ignored.append((str(file.path), "it is a mask, and its code is missing"))
+        return paired
+
+    def _tool_source(self, tool: Format) -> Source:
+        files = self._with_masks(self._files_of_tool[tool], tool.mask_endings)
+        total = 0
         for file in files:
             with blamed(file.path):
-                for template in kind.read(file.path, file.mask):
-                    name = file.id(id_from) + ("" if template.line is None else f":{template.line}")
-                    yield (
-                        str(file.path),
-                        replace(template, id=name if template.id is None else template.id),
-                    )
+                count = tool.count(file.path)
+            if not count:
+                self.ignored.append((str(file.path), "it is empty"))
+            total += count
+        return tool_source(tool, files, total, self._id_from)
 
-    count = 0
-    for file in files:
-        with blamed(file.path):
-            count += kind.count(file.path)
-    more = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
-    return _Singles(f"{files[0].path}{more}", count, items)
+    def _array_source(self, file: Found) -> Source:
+        opened = partial(OPENERS[file.path.suffix.lower()], file.path, role_of)
+        source = ArraySource(str(file.path), file.id(self._id_from), opened)
+        if not source.has_masks:
+            self._without_masks.append(file)
+        return source
 
-
-def _from_memory(given: Any) -> Source:
-    listed = given if isinstance(given, list | tuple) else [given]
-    if not (len(listed) and open_iris.is_template(listed[0])):
-        with blamed("the arrays"):
-            arrays = given if isinstance(given, Mapping) else {"codes": np.asarray(given)}
-        return _Arrays("the arrays", None, lambda: nullcontext(arrays))
-
-    def items() -> Iterator[tuple[str, Template]]:
-        for number, item in enumerate(listed):
-            with blamed(f"template {number}"):
-                yield f"template {number}", open_iris.convert(item)
-
-    return _Singles("the templates", len(listed), items)
-
-
-def _classified(file: Found, forced: str | None) -> tuple[Format | str, Found] | None:
-    """The file's format, and the file with its stem; None for a mask or a stray file."""
-    kinds = (
-        list(FORMATS.values()) if forced is None else [FORMATS[forced]] if forced != NATIVE else []
-    )
-    for kind in kinds:
-        if file.ending(kind.mask_endings):
-            return None
-        # With the format given, an extension alone is enough, and a named file needs not even that.
-        loose = [f".{end.rpartition('.')[2]}" for end in kind.endings] + [
-            file.path.suffix.lower()
-        ] * file.named
-        if (ending := file.ending([*kind.endings, *(loose if forced else ())])) is not None:
-            if ending.endswith(("json", "jsonl")) and not (
-                forced or file.named or open_iris.holds_templates(file.path)
-            ):
-                log.warning(f"Passing over {file.path}, which has no '{open_iris.KEY}'.")
-                return None
-            return kind, file.without(ending)
-    if forced in (None, NATIVE) and (ending := file.ending(OPENERS)):
-        return NATIVE, file.without(ending)
-    if file.named:
-        raise InputError(
-            f"{file.path} is not of a known format. Pass --format: {', '.join([NATIVE, *FORMATS])}."
-        )
-    return None
-
-
-def find_sources(
-    inputs: Sequence[Input], format: str | None = None, id_from: str = "stem"
-) -> list[Source]:
-    """Files of one tool count as one source, which stands where the first of them does."""
-    require_choice("format", format or NATIVE, [NATIVE, *FORMATS])
-    require_choice("id_from", id_from, ID_SOURCES)
-    files = {
-        index: files_in(Path(given))
-        for index, given in enumerate(inputs)
-        if isinstance(given, str | os.PathLike)
-    }
-    makers: list[Callable[[], Source]] = []
-    groups: dict[Format, list[Found]] = {}
-    used: set[int] = set()
-
-    def from_group(kind: Format) -> Source:
-        return _from_files(
-            kind, with_masks(groups[kind], chain(*files.values()), kind.mask_endings), id_from
-        )
-
-    for index, given in enumerate(inputs):
-        if index not in files:
-            makers.append(partial(_from_memory, given))
-        for kind, file in filter(
-            None, (_classified(file, format) for file in files.get(index, ()))
-        ):
-            used.add(index)
-            if isinstance(kind, str):
-                opened = partial(OPENERS[file.path.suffix.lower()], file.path)
-                makers.append(partial(_Arrays, str(file.path), file.id(id_from), opened))
-                continue
-            if kind not in groups:
-                makers.append(partial(from_group, kind))
-            groups.setdefault(kind, []).append(file)
-    masks = [ending for kind in groups for ending in kind.mask_endings]
-    for index, found in files.items():
-        if index not in used and not any(file.ending(masks) for file in found):
-            raise InputError(f"{inputs[index]} holds no template of a known format. Pass --format.")
-    return [make() for make in makers]
+    def _npy_source(self, file: Found) -> Source:
+        """Beside `NAME_codes.npy` or `codes.npy`, each other array may have a file of its own."""
+        paths = {"codes": file.path}
+        if mask := self._npy_masks[file.path]:
+            paths["masks"] = mask
+        if file.path.name.endswith("codes.npy"):
+            prefix = file.path.name.removesuffix("codes.npy")
+            for name in (*LABELS, "columns", "encoder"):
+                if (path := file.path.with_name(f"{prefix}{name}.npy")).is_file():
+                    paths[name] = path
+        return ArraySource(str(file.path), file.id(self._id_from), partial(open_npy, paths))

@@ -10,13 +10,18 @@ from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
 from gpuiris.core.progress import log, track
 from gpuiris.core.records import Records, failed_encodings, quoted
-from gpuiris.core.templates import Templates
-from gpuiris.formats.inputs import Input, find_sources
+from gpuiris.core.templates import Geometry, Templates
+from gpuiris.formats.arrays import AXES_ADVICE
+from gpuiris.formats.fit import FitCheck
+from gpuiris.formats.fit.plausibility import flat_list_fault
+from gpuiris.formats.inputs import Input, Inputs
 from gpuiris.formats.sheets import LabelTable
-from gpuiris.formats.texture import SAMPLE, Texture
+from gpuiris.formats.sources import Chunk, Source
 from gpuiris.gallery import Gallery
 
 MAX_IN_MEMORY = 2_000_000
+# Where open-iris failed on every capture, nothing gives a geometry. Their empty masks get its own.
+FALLBACK_GEOMETRY = Geometry(64, 256)
 
 
 @dataclass(frozen=True)
@@ -32,96 +37,138 @@ class InputOptions:
 
 
 class Intake:
-    """Checks every header at once. A new gallery takes after its first input.
+    """Checks every header at once, and the records as they are read.
 
-    With `skip_bad`, failed encodings come with empty masks and are listed in `skipped`.
+    A new gallery takes its geometry and encoder from its first input. These are complete once
+    `read` has finished:
+
+    - `skipped`: (id, cause) of each failed capture or encoding, under `skip_bad`.
+    - `misfits`: (id, cause) of each record in another layout or from another encoder, while they
+      are too few to refuse the input. It stays empty under `allow_mismatch`.
+    - `ignored`: (file, cause) of each file that looks like a template and is not read.
+    - `unmasked`: the number of records that came with no mask.
     """
 
     def __init__(
         self, inputs: Iterable[Input], gallery: Gallery | None, options: InputOptions
     ) -> None:
+        self._gallery, self._options = gallery, options
         self._labels = None if options.labels is None else LabelTable(Path(options.labels))
-        self._sources = find_sources(list(inputs), options.format, options.id_from)
-        self._gallery, self._skip_bad = gallery, options.skip_bad
-        self._check_texture = not options.allow_mismatch
+        found = Inputs(list(inputs), options.format, options.id_from)
+        self._sources = found.sources
         self.skipped: list[tuple[str, str]] = []
         self.misfits: list[tuple[str, str]] = []
-        self.ignored: list[tuple[str, str]] = []
+        self.ignored = found.ignored
         self.unmasked = 0
-        self.count = 0
-        self.geometry = gallery.geometry if gallery is not None else None
-        self.encoder = gallery.manifest.encoder if gallery is not None else None
-        self._owner = "the gallery" if gallery is not None else None
-        for source in self._sources:
-            self._owner = self._owner or source.name
-            self.geometry = self.geometry or source.geometry
-            if source.geometry != self.geometry:
-                raise InputError(
-                    f"{source.name} holds {source.geometry} templates, but {self._owner} holds "
-                    f"{self.geometry}. Each geometry needs its own gallery."
-                )
-            name = options.encoder or source.encoder
-            self.encoder = self.encoder or name
-            if name not in (None, self.encoder):
-                raise InputError(
-                    f"{source.name} is from the encoder {name!r}, but {self._owner} is from "
-                    f"{self.encoder!r}. Each encoder needs its own gallery; if these are one "
-                    f"encoder, pass --encoder {self.encoder!r}."
-                )
-            self.count += source.count
+        self.count = sum(source.count for source in self._sources)
+        self.geometry = self._common_geometry()
+        self.encoder = self._common_encoder()
 
-    def _blanked(self, records: Records, origin: str, first: int) -> Records:
-        failed = failed_encodings(records.templates)
-        for row, cause in failed.items():
-            if not self._skip_bad:
+    def _common_geometry(self) -> Geometry:
+        holder, geometry = "the gallery", None if self._gallery is None else self._gallery.geometry
+        for source in self._sources:
+            if geometry is None:
+                holder, geometry = source.name, source.geometry
+            elif source.geometry not in (None, geometry):
                 raise InputError(
-                    f"{origin}: record {first + row}, {quoted(records.labels.ids[row])}, has "
-                    f"{cause}. Encode it again, or pass --skip-bad to go on without it."
+                    f"{source.name} holds {source.geometry} templates, but {holder} holds "
+                    f"{geometry}. {_geometry_advice(source, geometry)}."
                 )
-            self.skipped.append((records.labels.ids[row].decode(), cause))
-        if not failed:
-            return records
+        return geometry or FALLBACK_GEOMETRY
+
+    def _common_encoder(self) -> str | None:
+        holder = "the gallery"
+        encoder = None if self._gallery is None else self._gallery.manifest.encoder
+        for source in self._sources:
+            name = self._options.encoder or source.encoder
+            if encoder is None:
+                holder, encoder = source.name, name
+            elif name not in (None, encoder):
+                raise InputError(
+                    f"{source.name} is from the encoder {name!r}, but {holder} is from "
+                    f"{encoder!r}. Each encoder needs its own gallery; if these are one "
+                    f"encoder, pass --encoder {encoder!r}."
+                )
+        return encoder
+
+    def _skip(self, records: Records, failures: dict[int, str], origin: str, first: int) -> Records:
+        """The records with the masks of the failed ones emptied, so that they match nothing."""
+        for row, cause in sorted(failures.items()):
+            record_id = records.labels.ids[row]
+            if not self._options.skip_bad:
+                masks_may_be_inverted = not cause.startswith("a failed capture")
+                hint = "Check that a set mask bit means valid. " if masks_may_be_inverted else ""
+                raise InputError(
+                    f"{origin}: record {first + row}, {quoted(record_id)}, has {cause}. {hint}"
+                    "Capture it again, or pass --skip-bad to list it and go on."
+                )
+            self.skipped.append((record_id.decode(), cause))
         masks = records.templates.masks.copy()
-        masks[list(failed)] = 0
-        return Records(
-            Templates(records.templates.codes, masks, records.templates.columns), records.labels
-        )
+        masks[list(failures)] = 0
+        templates = Templates(records.templates.codes, masks, records.templates.columns)
+        return Records(templates, records.labels)
+
+    def _checked(self, chunk: Chunk, source: Source, first: int, fit: FitCheck | None) -> Records:
+        records = chunk.records
+        failures = {**failed_encodings(records.templates), **chunk.failures}
+        # A wrong layout comes first: it can be why records look like failures.
+        if fit is not None:
+            is_unconfirmed = source.is_bare_matrix and self._gallery is None
+            if is_unconfirmed and (cause := flat_list_fault(records.templates)):
+                raise InputError(f"{source.name}: {cause}.")
+            usable = np.ones(len(records), bool)
+            usable[list(failures)] = False
+            fit.add(source.name, records, usable, first)
+        if failures:
+            records = self._skip(records, failures, source.name, first)
+        if self._labels is not None:
+            records = Records(records.templates, self._labels.apply(records.labels))
+        self.unmasked += chunk.unmasked
+        return records
 
     def read(self, first_number: int) -> Iterator[tuple[str, Records]]:
-        """Chunks of records, each with the name of its file."""
-        usual = None
-        if self._gallery is not None and self._check_texture:
-            usual = Texture(self._gallery.sample(SAMPLE))
+        """Chunks of records, each with the name of its input. A skipped record has an empty mask.
+
+        Nothing may be committed before the last chunk, as any may still refuse the whole input.
+        """
+        fit = None if self._options.allow_mismatch else FitCheck(self._gallery, self.misfits)
         with track("Reading", self.count, "records") as advance:
             for source in self._sources:
                 first = 0
-                for chunk in source.chunks(first_number):
-                    records = self._blanked(chunk, source.name, first)
-                    if self._labels:
-                        records = Records(records.templates, self._labels.apply(records.labels))
-                    if self._check_texture:
-                        rows = np.flatnonzero(records.templates.valid_bits)
-                        texture = Texture(records.templates[rows[:: len(rows) // SAMPLE + 1]])
-                        usual = usual or (texture if len(rows) else None)
-                        if usual and (cause := texture.mismatch(usual)):
-                            raise InputError(
-                                f"{source.name}, from record {first}, does not fit {self._owner}: "
-                                f"{cause}. If it does belong, pass --allow-mismatch."
-                            )
+                for chunk in source.chunks(first_number, self.geometry):
+                    records = self._checked(chunk, source, first, fit)
                     first += len(records)
                     advance(len(records))
                     yield source.name, records
                 first_number += first
+        if fit is not None:
+            fit.finish()
+
+
+def _geometry_advice(source: Source, expected: Geometry) -> str:
+    assert source.geometry is not None
+    axes = (source.count, source.geometry.rows, source.geometry.columns)
+    if expected.rows in axes and expected.columns in axes and axes[2] != expected.columns:
+        return AXES_ADVICE
+    if source.geometry.bits == expected.bits:
+        return "Put their bits in its layout if they are from its encoder, or use another gallery"
+    if source.is_bare_matrix and source.geometry.columns == expected.bits:
+        return f"Reshape them to (N, {expected.rows}, {expected.columns})"
+    return "Each geometry needs its own gallery"
 
 
 def read_records(
     inputs: Iterable[Input], options: InputOptions | None = None, most: int = MAX_IN_MEMORY
 ) -> Records:
-    """Whole inputs in memory. Skipped records are left out, with a warning."""
+    """Whole inputs in memory, with no check of their layout. Skipped records are left out."""
     intake = Intake(inputs, None, replace(options or InputOptions(), allow_mismatch=True))
-    if not 0 < intake.count <= most:
-        raise InputError(f"The input has {intake.count:,} records; give from 1 to {most:,}.")
-    records = Records.join([chunk for _, chunk in intake.read(0)])
+    for path, cause in intake.ignored:
+        log.warning(f"Passed over {path}: {cause}.")
+    chunks = [] if intake.count > most else [records for _, records in intake.read(0)]
+    if not chunks:
+        count = intake.count if intake.count > most else 0
+        raise InputError(f"The input has {count:,} records; give from 1 to {most:,}.")
     for name, cause in intake.skipped:
         log.warning(f"Skipped {name!r}: {cause}")
+    records = Records.join(chunks)
     return records[records.templates.valid_bits > 0] if intake.skipped else records

@@ -9,15 +9,16 @@ from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
 from gpuiris.core.templates import Array
 from gpuiris.formats.blame import blamed
-from gpuiris.formats.finding import Found, files_in, with_masks
+from gpuiris.formats.finding import Found, files_in
+from gpuiris.formats.mask_files import looks_like_mask, possible_masks, unread_mask, with_masks
 from gpuiris.formats.tools.base import grey_image, white_pixels
 
 MIN_ASPECT = 3  # width over height; a photograph of an eye is far squarer
 EXTENSIONS = (".png", ".bmp", ".tif", ".tiff", ".jpg", ".jpeg", ".pgm")
 
 # OSIRIS and HDBIF tag the normalised strip and mask, and leave the eye image's mask as `_mask`.
-POLAR_STRIP_TAGS = ("_imno", "_im_polar")
-POLAR_MASK_TAGS = ("_mano", "_mask_polar")
+POLAR_STRIP_TAGS = ("_imno", "_im_polar", "_im_polar_mccnet")
+POLAR_MASK_TAGS = ("_mano", "_mask_polar", "_mask_polar_mccnet")
 STRIP_TAGS = (*POLAR_STRIP_TAGS, "_texture")
 MASK_TAGS = (*POLAR_MASK_TAGS, "_mask")
 
@@ -29,14 +30,20 @@ def _endings(tags: Iterable[str]) -> list[str]:
 def find_strips(inputs: Iterable[PathLike]) -> list[Found]:
     """Each strip with its mask. If any image is tagged as a strip, the untagged are left out."""
     files = [file for path in inputs for file in files_in(Path(path))]
-    images = [file for file in files if not file.ending(_endings(MASK_TAGS))]
-    tagged = any(file.ending(_endings(STRIP_TAGS)) for file in images)
-    endings = _endings(STRIP_TAGS) if tagged else EXTENSIONS
-    strips = [file.without(ending) for file in images if (ending := file.ending(endings))]
+    tagged_endings = _endings(STRIP_TAGS)
+    strips = [file.without(ending) for file in files if (ending := file.ending(tagged_endings))]
+    if not strips:
+        images = (file for file in files if not looks_like_mask(file))
+        strips = [file.without(ending) for file in images if (ending := file.ending(EXTENSIONS))]
     if not strips:
         raise InputError(f"There is no iris strip ({', '.join(EXTENSIONS)}) among the inputs.")
     polar = any(file.ending(_endings(POLAR_STRIP_TAGS)) for file in strips)
-    return with_masks(strips, files, _endings(POLAR_MASK_TAGS if polar else MASK_TAGS))
+    mask_endings = _endings(POLAR_MASK_TAGS if polar else MASK_TAGS)
+    strips = with_masks(strips, files, mask_endings)
+    if strips[0].mask is None and not polar:
+        for strip, mask in possible_masks(strips, files):
+            raise unread_mask(strip, mask, f"Name it {strip.stem}_mask{mask.suffix}")
+    return strips
 
 
 def read_strip(file: Found) -> tuple[Array, Array]:

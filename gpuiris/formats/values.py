@@ -64,6 +64,14 @@ class BitReader:
         )
 
 
+def on_host(value: Any) -> Any:
+    """A PyTorch tensor or a CuPy array as NumPy's, wherever it lies. Anything else as it is."""
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    return value.get() if hasattr(value, "__cuda_array_interface__") else value
+
+
 def template_bits(name: str, values: Array) -> Array:
     """One template's numbers as booleans."""
     if values.dtype.kind not in "biuf" or not values.size:

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import cli, contents, part, people
+from helpers import cli, contents, people
+from scipy.io import loadmat, savemat
 
 import gpuiris
 from gpuiris.core.errors import InputError
+from gpuiris.formats.intake import InputOptions, Intake, read_records
 
 CLEAN = {name: array for name, array in people(6, rows=10, columns=61).items() if name != "people"}
 CODES, MASKS = CLEAN["codes"], CLEAN["masks"]
@@ -86,7 +89,7 @@ def test_ids_are_kept_as_text(ids, expected, here):
         save(name, codes=CODES[:2], ids=ids)
         gpuiris.enroll(f"g{name}", name)
         hits = gpuiris.identify(
-            f"g{name}", {"codes": CODES[:2], "ids": list(ids)}, threshold=0
+            f"g{name}", {"codes": CODES[:2], "ids": list(ids)}, threshold=0, backend="numpy"
         ).hits
         assert hits.gallery_id.tolist() == hits.probe_id.tolist() == expected
 
@@ -220,22 +223,161 @@ def test_a_late_error_undoes_the_segments_already_written(gallery, monkeypatch):
     assert gpuiris.info("g")["templates"] == 905
 
 
-def test_inverted_masks_and_other_encoders(here):
-    usual = people(200, rows=20, columns=512)
-    gpuiris.enroll("g", usual)
-    batch = people(30, rows=20, columns=512, seed=1)
-    with pytest.raises(InputError, match="inverted"):
-        gpuiris.identify("g", batch | {"masks": ~batch["masks"]}, threshold=0.3, skip_bad=True)
-    finer = batch | {"codes": np.tile(batch["codes"][..., ::2], 2)}
-    with pytest.raises(InputError, match="another encoder"):
-        gpuiris.enroll("g", finer)
-    noisy = batch | {
-        "codes": batch["codes"] ^ (np.random.default_rng(0).random((30, 20, 512)) < 0.2)
-    }
-    for fitting in (
-        noisy,
-        part(batch, slice(1)),
-        people(30, rows=20, columns=512, hard=True, seed=2),
-    ):
-        assert len(gpuiris.identify("g", fitting, threshold=0.3).status) == len(fitting["ids"])
-    assert gpuiris.enroll("g", finer, allow_mismatch=True).enrolled == 30
+def read(*inputs):
+    records = read_records(inputs)
+    labels = records.labels
+    arrays = (*records.templates.unpack(), labels.ids, labels.subjects, labels.eyes)
+    return [array.tolist() for array in arrays]
+
+
+class Tensor:
+    """Like a PyTorch tensor that needs gradients: NumPy cannot read it until it is detached."""
+
+    dtype = "torch.float32"
+
+    def __init__(self, array):
+        self._array, self.shape = array, array.shape
+
+    def __array__(self, dtype=None, copy=None):
+        raise RuntimeError("detach it first")
+
+    def detach(self):
+        return self
+
+    cpu = detach
+
+    def numpy(self):
+        return self._array
+
+
+IN_MEMORY = {
+    "other names": {"Codes": CODES, "mask_codes": MASKS},
+    "tensors": bits_as(Tensor) | {"scores": Tensor(np.ones(6))},
+    "lists of tensors": bits_as(lambda bits: [Tensor(item) for item in bits]),
+    "numpy.ma": {"codes": np.ma.masked_array(CODES, ~MASKS)},
+    "a list of numpy.ma": {"codes": list(np.ma.masked_array(2 * CODES - 1, ~MASKS))},
+    "numpy.ma and masks": {
+        "codes": np.ma.masked_array(CODES, ~MASKS & (np.arange(61) < 30)),
+        "masks": MASKS | (np.arange(61) < 30),
+    },
+}
+
+
+@pytest.mark.parametrize("form", IN_MEMORY)
+def test_arrays_of_other_libraries(form):
+    labels = {name: CLEAN[name] for name in ("ids", "subjects", "eyes")}
+    assert read(IN_MEMORY[form] | labels) == read(CLEAN)
+
+
+def test_data_frames_and_what_lies_under_a_mask():
+    assert read(pd.DataFrame({name: list(array) for name, array in CLEAN.items()})) == read(CLEAN)
+    codes, masks, *_ = read(np.ma.masked_invalid(np.where(MASKS, CODES, np.nan)))
+    assert masks == MASKS.tolist() and (codes == CODES)[MASKS].all()
+    for pair in ((CODES, MASKS), (CODES[0], MASKS[0])):
+        with pytest.raises(InputError, match="codes and their masks"):
+            read(pair)
+
+
+def cell_array(items):
+    cells = np.empty((len(items), 1), object)
+    for row, item in enumerate(items):
+        cells[row, 0] = item
+    return cells
+
+
+@pytest.mark.parametrize(
+    "subjects",
+    [
+        *(["7", word] for word in ("NA", "#N/A", "NULL", "nan", "None", "<NA>", " ", None)),
+        np.array([7, np.nan]),
+        np.array([b"7", b"NaN"]),
+        np.ma.masked_array([7, 7], [False, True]),
+        pd.Series(["7", None], dtype="string"),
+        pd.Series([7, None], dtype="Int64"),
+        pd.Series(["7", None], dtype="category"),
+        cell_array([np.array(["7"]), np.empty((0, 0))]),
+    ],
+)
+def test_missing_subjects(subjects):
+    assert read({"codes": CODES[:2], "subjects": subjects})[3] == [b"7", b""]
+
+
+def save_matlab_hdf5(path, arrays):
+    """As MATLAB's `save -v7.3`: axes reversed, text as UTF-16, and cells as references."""
+
+    def put(group, name, array, kind, **options):
+        group.create_dataset(name, data=array.T, **options).attrs["MATLAB_class"] = np.bytes_(kind)
+        return group[name].ref
+
+    with h5py.File(path, "w", userblock_size=512) as file:
+        cells = file.create_group("#refs#")
+        for name, array in arrays.items():
+            if array.dtype == bool:
+                put(file, name, array.astype(np.uint8), "logical")
+                continue
+            texts = [np.frombuffer(text.encode("utf-16-le"), "<u2")[None] for text in array]
+            references = [put(cells, f"{name}{n}", text, "char") for n, text in enumerate(texts)]
+            put(file, name, cell_array(references), "cell", dtype=h5py.ref_dtype)
+
+
+def test_matlab_files(here):
+    clean = CLEAN | {"subjects": np.array(["a", "a", "bcd", "bcd", "é", "é"])}
+    cells = {name: cell_array(clean[name].tolist()) for name in ("ids", "subjects")}
+    savemat("characters.mat", clean)
+    savemat("cells.mat", clean | cells | {"ids": cells["ids"].T, "codes": CODES * 1.0})
+    save_matlab_hdf5("v73.mat", clean)
+    save_matlab_hdf5("v73.h5", clean)
+    for given in ("characters.mat", "cells.mat", loadmat("cells.mat"), "v73.mat", "v73.h5"):
+        assert read(given) == read(clean)
+    assert read(loadmat("characters.mat")) == read(clean)
+
+
+def test_npy_files(here):
+    for folder in ("whole", "singles", "codes", "masks"):
+        Path(folder).mkdir()
+    for name, array in CLEAN.items():
+        np.save(f"whole/{name}.npy", array)
+    assert read("whole") == read("whole/codes.npy") == read(CLEAN)
+    for stem, code, mask in zip("ab", CODES, MASKS, strict=False):
+        for name, bits in (("code", code), ("mask", mask)):
+            np.save(f"singles/{stem}_{name}.npy", bits)
+            np.save(f"{name}s/{stem}.npy", bits)
+    expected = [CODES[:2].tolist(), MASKS[:2].tolist(), [b"a", b"b"]]
+    assert read("singles")[:3] == read("codes")[:3] == read("codes", "masks")[:3] == expected
+
+
+@pytest.mark.parametrize("name", ["noise_masks", "occlusion", "valid", "m"])
+def test_masks_under_an_unknown_name_are_not_dropped(name, here):
+    for path, save in SAVERS.items():
+        save(path, codes=CODES, **{name: MASKS})
+        with pytest.raises(InputError, match=f"found '{name}' but no 'masks'"):
+            read(path)
+
+
+def test_masks_beside_an_archive_are_not_dropped(here):
+    np.savez("day.npz", codes=CODES)
+    np.savez("day_with_masks.npz", **CLEAN)
+    intake = Intake(["day.npz", "day_with_masks.npz"], None, InputOptions())
+    assert len(list(intake.read(0))) == 2 and intake.unmasked == 6
+    np.savez("day_masks.npz", masks=MASKS)
+    with pytest.raises(InputError, match="looks like the mask of day"):
+        read("day.npz")
+
+
+def test_a_gallery_is_an_input(here, small_segments):
+    arrays = people(600)
+    gpuiris.enroll("north", arrays, encoder="lg")
+    gpuiris.remove("north", arrays["ids"][[0, 300]])
+    remaining = {name: np.delete(array, [0, 300], axis=0) for name, array in arrays.items()}
+    assert read("north") == read(gpuiris.Gallery("north")) == read(remaining)
+    intake = Intake(["north"], None, InputOptions())
+    assert [len(records) for _, records in intake.read(0)] == [255, 255, 88]
+    assert (intake.encoder, intake.count) == ("lg", 598)
+
+
+def test_an_empty_night(gallery):
+    Path("empty").mkdir()
+    Path("empty.jsonl").touch()
+    assert gpuiris.enroll("g", "empty", "empty.jsonl", []).enrolled == 0
+    with pytest.raises(InputError, match="no usable record"):
+        gpuiris.enroll("new", "empty")

@@ -12,13 +12,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from conftest import ROOT
-from helpers import cli, people, rows_of
+from helpers import people, rows_of
 from PIL import Image
 from scipy.io import savemat
 
 import gpuiris
 from gpuiris.core.errors import InputError
-from gpuiris.formats.intake import InputOptions, read_records
+from gpuiris.core.records import Labels
+from gpuiris.formats.intake import InputOptions, Intake, read_records
 
 SAMPLES = Path(os.environ.get("GPUIRIS_SAMPLES", ROOT.parent / "shared" / "samples"))
 
@@ -35,31 +36,16 @@ SAMPLES = Path(os.environ.get("GPUIRIS_SAMPLES", ROOT.parent / "shared" / "sampl
 def test_the_tools_own_scores(tool, column, shift, tolerance, here):
     if not SAMPLES.exists():
         pytest.skip("the tools' sample files are not distributed; set GPUIRIS_SAMPLES")
-    cli("enroll", "g", SAMPLES / tool)
-    cli(
-        "identify",
-        "g",
-        SAMPLES / tool,
-        "-o",
-        "h.csv",
-        "--score",
-        "raw",
-        "--max-shift",
-        shift,
-        "--threshold",
-        0.35,
-        "--top",
-        6,
-    )
-    ours = {(row["probe_id"], row["gallery_id"]): row for row in rows_of("h.csv")}
+    assert gpuiris.enroll("g", SAMPLES / tool).enrolled == 6
+    settings = {"score": "raw", "max_shift": shift, "threshold": 0.35, "backend": "numpy"}
+    hits = gpuiris.identify("g", SAMPLES / tool, top=6, **settings).hits
+    ours = {(row["probe_id"], row["gallery_id"]): row for row in hits}
     published = rows_of(SAMPLES / f"{tool}-scores.csv")
     assert len(published) == 30
     for row in published:
         hit, distance = ours[row["probe"], row["gallery"]], float(row[column])
-        assert (
-            (hit["match"] == "true") == (distance <= 0.35) == (row["probe"][0] == row["gallery"][0])
-        )
-        assert tolerance is None or abs(float(hit["distance"]) - distance) <= tolerance
+        assert hit["match"] == (distance <= 0.35) == (row["probe"][0] == row["gallery"][0])
+        assert tolerance is None or abs(hit["distance"] - distance) <= tolerance
 
 
 def _serialised(code, mask):
@@ -165,6 +151,150 @@ def test_masks_in_a_folder_of_their_own(here):
     assert read("templates", "processed")[1] == expected
 
 
+def everything(*inputs, **options):
+    """The intake, once it has read all, and the ids, subjects and eyes that it gave."""
+    intake = Intake(inputs, None, InputOptions(**options))
+    labels = Labels.join([records.labels for _, records in intake.read(0)])
+    return intake, *(column.tolist() for column in (labels.ids, labels.subjects, labels.eyes))
+
+
+def test_current_hdbif(here):
+    codes, masks = map(np.array, written("hdbif", ["templates/a", "templates/b"]))
+    Path("dataProcessed").mkdir()
+    for stem, code in zip("ab", codes, strict=True):
+        np.savez_compressed(f"templates/{stem}_tmpl.npz", [code.reshape(3, 8, -1)])
+        shutil.move(
+            f"templates/{stem}_mask_polar.png", f"dataProcessed/{stem}_mask_polar_MCCNet.png"
+        )
+        _image(f"dataProcessed/{stem}_seg_mask.png", np.zeros((48, 64)))
+    for inputs in (["."], ["templates"], ["templates/a_tmpl.npz", "templates/b_tmpl.npz"]):
+        assert read(*inputs) == (["a", "b"], [codes.tolist(), masks.tolist()])
+    assert everything(".")[0].ignored == []
+
+    margins = ((8, 8), (0, 0))
+    planes = np.pad(codes[0].reshape(3, 8, -1).transpose(1, 2, 0), (*margins, (0, 0)))
+    savemat("c_tmpl.mat", {"codePol": planes * 1.0, "maskPol": np.pad(masks[0, :8], margins)})
+    for name in (None, "hdbif"):
+        assert read("c_tmpl.mat", format=name) == (["c"], [codes[:1].tolist(), masks[:1].tolist()])
+
+
+def test_usits_own_names(here):
+    expected = written("usit", ["in/a", "in/b"])
+    for stem in ("in/a", "in/b"):
+        shutil.move(f"{stem}_mask.png", f"{stem}_codemask.png")
+        _image(f"{stem}_mask.png", np.full((64, 512), 255))
+        _image(f"{stem}_texture.png", np.full((64, 512), 90))
+    for name in (None, "usit"):
+        assert read("in", format=name) == (["a", "b"], expected)
+    Path("in/a_codemask.png").unlink()
+    with pytest.raises(InputError, match=r"mask of a texture.*-om NAME_codemask"):
+        read("in")
+
+
+@pytest.mark.parametrize("masks", ["masks/{}/1_mask.png", "masks/{}/1.png", "codes/{}/mask/1.png"])
+def test_masks_in_a_parallel_tree(masks, here):
+    expected = written("usit", ["codes/x/1", "codes/y/1"])
+    for person in "xy":
+        Path(masks.format(person)).parent.mkdir(parents=True)
+        shutil.move(f"codes/{person}/1_mask.png", masks.format(person))
+    assert read("codes", id_from="path") == (["x/1", "y/1"], expected)
+
+
+@pytest.mark.parametrize("name", ["a_noise.png", "mask_a.png", "a_mask.bmp", "a-mask-final.png"])
+def test_a_mask_under_an_unknown_name_is_not_dropped(name, here):
+    expected = written("usit", ["in/a"])
+    shutil.move("in/a_mask.png", f"in/{name}")
+    for given in ("in", "in/a_code.png"):
+        with pytest.raises(InputError, match=r"looks like the mask.* as a_codemask\.png"):
+            read(given)
+    shutil.move(f"in/{name}", "in/a_codemask.png")
+    assert read("in")[1] == expected
+    assert everything("in")[0].unmasked == 0
+    Path("in/a_codemask.png").unlink()
+    assert everything("in")[0].unmasked == 1
+
+
+def test_what_looks_like_a_template_is_listed(here):
+    written("usit", ["in/a", "in/b", "in/lost"])
+    Path("in/lost_code.png").unlink()
+    shutil.copy("in/a_code.png", "in/c.png")
+    for name in ("d_code.tif", "e.pkl", "more.zip", "f.npz.bak", "Thumbs.db", "notes.txt"):
+        Path("in", name).write_bytes(b"junk")
+    savemat("in/eye.jpg-houghpara.mat", {"circleiris": [1, 2, 3]})
+    savemat("in/g.mat", {"bits": np.eye(3)})
+    np.save("in/h.npy", np.eye(3))
+    gpuiris.enroll("in/gallery", people(2))
+    intake, ids, _, _ = everything("in")
+    assert ids == [b"a", b"b"]
+    assert {Path(file).name for file, _ in intake.ignored} == {
+        *("c.png", "d_code.tif", "e.pkl", "more.zip", "f.npz.bak", "g.mat", "h.npy"),
+        *("lost_mask.png", "gallery"),
+    }
+
+
+def test_maseks_caches_and_flat_lists(here):
+    expected = written("masek", ["in/a"])
+    savemat("in/a.bmp-houghpara.mat", {"circleiris": [1, 2, 3], "imagewithnoise": np.eye(9)})
+    assert read("in") == read(*Path("in").iterdir()) == (["a"], expected)
+    savemat("flat.mat", dict.fromkeys(("template", "mask"), np.zeros((8, 9600), bool)))
+    with pytest.raises(InputError, match="each template to a file of its own"):
+        read("flat.mat")
+
+
+def _lines(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def test_iris_mpc_lists_both_eyes_of_each_person(here, caplog):
+    arrays = people(4, rows=64, columns=200)
+    records = list(map(_serialised, arrays["codes"], arrays["masks"]))
+    _lines("db.ndjson", records)
+    assert everything("db.ndjson")[1:] == (
+        [b"db:1", b"db:2", b"db:3", b"db:4"],
+        [b"db:person1", b"db:person1", b"db:person2", b"db:person2"],
+        [1, 2, 1, 2],
+    )
+    assert everything("db.ndjson", format="jsonl")[2:] == ([b""] * 4, [0] * 4)
+    _lines("db.ndjson", records[:3])
+    assert everything("db.ndjson")[2:] == ([b""] * 3, [0] * 3) and "two for each" in caplog.text
+
+
+def test_open_iris_labels_and_failed_captures(here):
+    arrays = people(2, rows=64, columns=256)
+    first, second = map(_serialised, arrays["codes"], arrays["masks"])
+    failed = {"error": {"error_type": "OcclusionError"}, "iris_template": None}
+    outputs = [
+        failed | {"metadata": {"image_id": "f", "eye_side": "left"}},
+        {"iris_template": first, "metadata": {"image_id": "im1", "eye_side": "right"}},
+        {"iris_template": second | {"image_id": "im2"}, "metadata": {"image_id": None}},
+    ]
+    _lines("out.jsonl", outputs)
+    for given in ("out.jsonl", outputs):
+        with pytest.raises(InputError, match=r"'f', has a failed capture \(Occ.*--skip-bad"):
+            everything(given)
+        intake, ids, _, eyes = everything(given, skip_bad=True)
+        assert (ids, eyes) == ([b"f", b"im1", b"im2"], [1, 2, 0])
+        assert intake.skipped == [("f", "a failed capture (OcclusionError)")]
+    assert everything("out.jsonl", skip_bad=True, id_from="path")[1][1] == b"out:2"
+    assert gpuiris.enroll("g", outputs, skip_bad=True).enrolled == 2
+    status = gpuiris.identify("g", outputs[0], skip_bad=True, threshold=0.3, backend="numpy").status
+    assert (status.id.tolist(), status.status.tolist()) == (["f"], ["inconclusive"])
+
+
+def test_the_old_axes_of_open_iris(here):
+    expected = written("open-iris", ["a", "b"])
+    codes, masks = (
+        np.reshape(bits, (2, 2, 2, 16, 256)).transpose(0, 3, 4, 1, 2) for bits in expected
+    )
+    pairs = list(zip(codes, masks, strict=True))
+    _lines("old.jsonl", [{"iris_codes": c.tolist(), "mask_codes": m.tolist()} for c, m in pairs])
+    np.savez("old.npz", iris_codes=codes, mask_codes=masks)
+    stacked = [{"codes": codes, "masks": masks}, {"iris_codes": codes, "mask_codes": masks}]
+    for form in ("old.jsonl", "old.npz", pairs, *stacked):
+        assert read(form)[1] == expected and everything(form)[0].encoder == "open-iris"
+    assert read(*pairs)[1] == expected
+
+
 def test_the_forms_of_open_iris(here):
     expected = written("open-iris", ["a", "b"])
     records = [
@@ -257,7 +387,7 @@ def test_export_gives_back_what_was_enrolled(here, small_segments):
     arrays["ids"] = np.array(["Łukasz", "007", *arrays["ids"][2:]])
     gpuiris.enroll("g", arrays, encoder="lg")
     gpuiris.remove("g", arrays["ids"][5])
-    assert "299" in cli("export", "g", "out.npz").stdout
+    assert gpuiris.export("g", "out.npz") == 299
     with np.load("out.npz") as file:
         for name in ("codes", "masks", "ids", "subjects", "eyes"):
             stored = (

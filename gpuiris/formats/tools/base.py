@@ -1,7 +1,7 @@
 """What a reader of another tool's files provides, and the images that several of them use."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuiris.core.errors import InputError
 from gpuiris.core.extras import require
+from gpuiris.core.records import UNKNOWN_EYE
 from gpuiris.core.templates import MAX_BITS, Array
 
 MAX_FILE_BYTES = 1 << 24  # of a file that holds one template
@@ -16,27 +17,35 @@ MAX_FILE_BYTES = 1 << 24  # of a file that holds one template
 
 @dataclass(frozen=True)
 class Template:
-    """Boolean (rows, columns). `id` is the file's own, if any; `line` its number among several."""
+    """One record of a file. `code` and `mask` are boolean (rows, columns).
 
-    code: Array
+    A failed capture has no code, and `failure` says why. The labels are those that the file gives:
+    `id` names the record, and `image_id` the image that it came from. `number` counts the records
+    of a file that holds several, and `person` the people in one that lists both eyes of each.
+    """
+
+    code: Array | None
     mask: Array | None
     encoder: str | None = None
+    failure: str | None = None
     id: object = None
-    line: int | None = None
+    image_id: object = None
+    eye: int = UNKNOWN_EYE
+    number: int | None = None
+    person: int | None = None
 
 
 @dataclass(frozen=True)
 class Format:
     """A file is of this format if its name has one of the `endings`, in any case. Its mask, if that
-    is a separate file, has one of the `mask_endings` instead.
+    is a separate file, has one of the `mask_endings` instead, the earlier the better.
 
-    `read(file, mask file)` yields its templates, and `count(file)` says how many to expect.
+    `read(file, mask file)` gives its templates, and `count(file)` says how many to expect.
     """
 
-    name: str
     endings: tuple[str, ...]
     mask_endings: tuple[str, ...]
-    read: Callable[[Path, Path | None], Iterator[Template]]
+    read: Callable[[Path, Path | None], Iterable[Template]]
     count: Callable[[Path], int] = lambda path: 1
 
 
@@ -59,8 +68,8 @@ def grey_image(path: Path, shape: tuple[int, int] | None = None) -> Array:
         found = f"{path.name} is {image.height} x {image.width} pixels"
         if image.width * image.height > MAX_BITS:
             raise InputError(f"{found}, over the limit of {MAX_BITS:,}.")
-        if shape not in (None, (image.height, image.width)):
-            raise InputError(f"{found}, where this format has {shape}.")
+        if shape is not None and shape != (image.height, image.width):
+            raise InputError(f"{found}, where {shape[0]} x {shape[1]} are expected.")
         if image.mode.startswith("I;16"):  # `convert` would clip these
             return np.asarray(np.asarray(image) >> 8, np.uint8)
         return np.asarray(image.convert("L"))

@@ -1,55 +1,32 @@
 """Masek's MATLAB code: `template` and `mask`, in which real and imaginary bits alternate along a
 row, and a set mask bit means noise."""
 
-import io
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from gpuiris.core.errors import InputError
-from gpuiris.core.templates import MAX_BITS, Array
-from gpuiris.formats.tools.base import Format, Template, small_file
-from gpuiris.formats.values import BitReader
+from gpuiris.core.templates import Array
+from gpuiris.formats.matlab import read_bit_matrices
+from gpuiris.formats.tools.base import Format, Template
 
-NAMES = ("template", "mask")
+VARIABLES = ("template", "mask")
+CACHE_ENDING = "-houghpara.mat"  # the circles that it found in an image
+MAX_WIDTH = 2048  # its own is 480; a far wider matrix is a list of flattened templates
 
 
-def _bits(name: str, stored: Array) -> Array:
-    if stored.ndim != 2 or stored.shape[1] % 2 or stored.dtype.kind not in "biuf":
-        raise InputError(f"'{name}' must be a matrix of bits with an even number of columns.")
-    parted = stored.reshape(len(stored), -1, 2).transpose(0, 2, 1).reshape(1, 2 * len(stored), -1)
-    return np.asarray(BitReader(name, None).bits(parted, 0)[0])
+def _separate_parts(name: str, bits: Array) -> Array:
+    """Each row becomes a row of real bits and a row of imaginary ones."""
+    if bits.ndim != 2 or bits.shape[1] % 2 or bits.shape[1] > MAX_WIDTH:
+        raise InputError(
+            f"'{name}' is {bits.shape}, not one of Masek's templates, such as (20, 480). Save "
+            "each template to a file of its own, as createiristemplate returns it."
+        )
+    return bits.reshape(len(bits), -1, 2).transpose(0, 2, 1).reshape(2 * len(bits), -1)
 
 
 def _read(path: Path, _: Path | None) -> Iterator[Template]:
-    from scipy.io import loadmat, whosmat
-    from scipy.io.matlab import MatReadError
-
-    content = small_file(path)
-    try:
-        headers = [
-            (name, shape, kind)
-            for name, shape, kind in whosmat(io.BytesIO(content))
-            if name in NAMES
-        ]
-        if sorted(name for name, _, _ in headers) != sorted(NAMES):
-            raise InputError("it needs the variables 'template' and 'mask'.")
-        for name, shape, kind in headers:
-            if math.prod(shape) > MAX_BITS or kind in (
-                "cell",
-                "struct",
-                "object",
-                "sparse",
-                "char",
-            ):
-                raise InputError(f"'{name}' must be a full matrix of at most {MAX_BITS:,} bits.")
-        stored = loadmat(io.BytesIO(content), variable_names=NAMES)
-    except (MatReadError, NotImplementedError, IndexError, UnboundLocalError) as error:
-        raise InputError(f"it cannot be read ({error}). Save it again with MATLAB's -v7.") from None
-    code, noise = (_bits(name, stored[name]) for name in NAMES)
+    code, noise = map(_separate_parts, VARIABLES, read_bit_matrices(path, VARIABLES))
     yield Template(code, ~noise, "masek")
 
 
-FORMAT = Format("masek", (".mat",), (), _read)
+FORMAT = Format((".mat",), (), _read)

@@ -18,4 +18,4 @@ def _read(path: Path, mask_path: Path | None) -> Iterator[Template]:
     yield Template(code, mask, "osiris")
 
 
-FORMAT = Format("osiris", ("_code.bmp",), ("_mano.bmp",), _read)
+FORMAT = Format(("_code.bmp",), ("_mano.bmp",), _read)

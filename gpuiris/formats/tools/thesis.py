@@ -17,15 +17,12 @@ def _bits(path: Path) -> Array:
     words = small_file(path).decode("utf-8-sig").replace(",", " ").split()
     if len(words) != 160 or not all(word.isdecimal() and int(word) < 1 << 64 for word in words):
         raise InputError(f"{path.name} must hold 160 whole numbers from 0 to 2^64 - 1.")
-    return (
-        np.unpackbits(np.array(list(map(int, words)), ">u8").view(np.uint8))
-        .reshape(20, 512)
-        .view(bool)
-    )
+    numbers = np.array([int(word) for word in words], ">u8")
+    return np.unpackbits(numbers.view(np.uint8)).reshape(20, 512).view(bool)
 
 
 def _read(path: Path, mask: Path | None) -> Iterator[Template]:
     yield Template(_bits(path), _bits(mask) if mask else None)
 
 
-FORMAT = Format("thesis", ("_code.txt",), ("_mask.txt",), _read)
+FORMAT = Format(("_code.txt",), ("_mask.txt",), _read)

@@ -1,0 +1,199 @@
+"""Templates in a wrong layout are refused with the cause, and all that are right pass."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from helpers import people
+
+import gpuiris
+from gpuiris.core.errors import InputError
+from gpuiris.formats.intake import InputOptions, Intake
+
+
+@cache
+def synthetic(count=200, rows=20, columns=512, **options):
+    arrays = people(count, rows=rows, columns=columns, **options)
+    return {name: arrays[name] for name in ("codes", "masks")}
+
+
+def changed(arrays, change):
+    return {name: change(bits) for name, bits in arrays.items()}
+
+
+def rows_of(arrays, rows):
+    return changed(arrays, lambda bits: bits[rows])
+
+
+def misfits(gallery, *inputs, **options):
+    intake = Intake(inputs, gallery, InputOptions(**options))
+    for _ in intake.read(0):
+        pass
+    return intake.misfits
+
+
+def enrolled(folder, arrays):
+    gpuiris.enroll(folder / "g", arrays)
+    return gpuiris.Gallery(folder / "g")
+
+
+@pytest.fixture(scope="module")
+def gallery(tmp_path_factory):
+    return enrolled(tmp_path_factory.mktemp("fit"), synthetic())
+
+
+def in_groups(*shape):
+    """Reverses the first of these axes, into which each row is split."""
+    return lambda bits: np.flip(bits.reshape(-1, *shape), 1).reshape(bits.shape)
+
+
+# Each wrong layout, with words of the cause that is given for it.
+BY_THEMSELVES = {
+    "least significant bit first": in_groups(8),
+    "bytes of each 64-bit word": in_groups(8, 8),
+    "is column-major": lambda bits: bits.transpose(0, 2, 1).reshape(bits.shape),
+    "reshaped column-major": lambda bits: bits.reshape(len(bits), -1, bits.shape[1]).mT,
+}
+IN_EACH_RECORD = BY_THEMSELVES | {
+    "rows are in reverse order": lambda bits: bits[:, ::-1],
+    "columns run the other way": lambda bits: bits[..., ::-1],
+    "real and imaginary rows are swapped": lambda bits: bits[:, np.arange(bits.shape[1]) ^ 1],
+    "grouped in another way": lambda bits: np.hstack([bits[:, ::2], bits[:, 1::2]]),
+}
+IN_THE_MASKS = {
+    "from the outside in": lambda bits: bits[:, np.arange(20).reshape(10, 2)[::-1].ravel()],
+    "roll them by about 384": lambda bits: np.roll(bits, 128, axis=-1),
+}
+
+
+@pytest.mark.parametrize("cause", IN_EACH_RECORD | IN_THE_MASKS)
+def test_a_batch_in_a_wrong_layout_is_refused(cause, gallery):
+    batch = changed(synthetic(20, seed=1), (IN_EACH_RECORD | IN_THE_MASKS)[cause])
+    with pytest.raises(InputError, match=f"does not fit the gallery.*{cause}"):
+        misfits(gallery, batch)
+    with pytest.raises(InputError, match=cause):
+        misfits(gallery, *(rows_of(batch, row) for row in range(20)))
+    assert misfits(gallery, batch, allow_mismatch=True) == []
+
+
+@pytest.mark.parametrize("cause", IN_EACH_RECORD)
+def test_one_record_in_a_wrong_layout_is_listed(cause, gallery):
+    good = synthetic(20, seed=1)
+    bad = changed(rows_of(good, slice(1)), IN_EACH_RECORD[cause])
+    ((name, said),) = misfits(gallery, bad)
+    assert name == "0" and cause in said
+    assert [name for name, _ in misfits(gallery, rows_of(good, slice(3)), bad)] == ["3"]
+    if "64-bit" not in cause:
+        among_many = {name: np.concatenate([good[name], bad[name]]) for name in good}
+        assert [name for name, _ in misfits(gallery, among_many)] == ["20"]
+
+
+def test_an_input_that_changes_its_layout_halfway_is_refused():
+    good = synthetic()
+    bad = changed(synthetic(20, seed=1), IN_EACH_RECORD["real and imaginary rows are swapped"])
+    with pytest.raises(InputError, match="8 or more records, such as '2"):
+        misfits(None, {name: np.concatenate([good[name], bad[name]]) for name in good})
+
+
+def test_what_texture_cannot_show_is_found_by_trial(gallery):
+    mates, others = (
+        rows_of(synthetic(**o), slice(30))["codes"] for o in ({"visit": 1}, {"seed": 1})
+    )
+    for cause, change in (IN_THE_MASKS | {"codes are inverted": np.invert}).items():
+        with pytest.raises(InputError, match=cause.replace("384", "3[789]")):
+            misfits(gallery, change(mates))
+        assert misfits(gallery, change(others)) == []
+    # These are for `admit` to find.
+    assert misfits(gallery, changed(synthetic(visit=1), lambda bits: np.roll(bits, 256, -1))) == []
+
+
+def test_inverted_masks(gallery):
+    good = synthetic(20, seed=1)
+    inverted = good | {"masks": ~good["masks"]}
+    zero_filled = inverted | {"codes": good["codes"] & good["masks"]}
+    for reference in (gallery, None):
+        for batch in (inverted, zero_filled):
+            with pytest.raises(InputError, match="masks look inverted"):
+                misfits(reference, batch, skip_bad=True)
+    assert "masks look inverted" in misfits(gallery, rows_of(inverted, 0))[0][1]
+    with pytest.raises(InputError, match="masks look inverted"):
+        misfits(None, rows_of(inverted, 0))
+    with pytest.raises(InputError, match="look swapped"):
+        misfits(None, {"codes": good["masks"], "masks": good["codes"]})
+
+
+def test_other_encoders(gallery):
+    codes = synthetic(20, seed=1)["codes"]
+    finer = np.tile(codes[..., ::2], 2)
+    two_filters = np.where(np.arange(20)[:, None] % 2, finer, codes)
+    shuffled = codes[:, np.random.default_rng(0).permutation(20)]
+    for other in (finer, two_filters, shuffled):
+        with pytest.raises(InputError, match="another encoder"):
+            misfits(gallery, other)
+    assert len(misfits(gallery, two_filters[0])) == 1
+
+
+@pytest.mark.parametrize("cause", BY_THEMSELVES)
+def test_the_first_input_is_checked_by_itself(cause):
+    for count in (1, 20):
+        with pytest.raises(InputError, match=cause):
+            misfits(None, changed(rows_of(synthetic(), slice(count)), BY_THEMSELVES[cause]))
+
+
+@pytest.mark.parametrize("count", [8, 200])
+@pytest.mark.parametrize("axes", [(0, 2, 1), (2, 1, 0), (1, 2, 0)])
+def test_axes_in_another_order(axes, count, gallery):
+    arrays = changed(rows_of(synthetic(), slice(count)), lambda bits: bits.transpose(axes))
+    for reference in (None, gallery):
+        with pytest.raises(InputError, match=r"axes must be \(N, rows, columns\)"):
+            misfits(reference, arrays)
+
+
+def test_a_flat_list_is_not_one_template():
+    with pytest.raises(InputError, match="list of flattened codes"):
+        misfits(None, synthetic(rows=8, columns=128)["codes"].reshape(200, -1))
+    assert misfits(None, synthetic(1, rows=96, columns=1024)["codes"][0]) == []
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(20, 512), (16, 128), (7, 122), (2, 1024)])
+def test_what_is_right_passes(rows, columns, tmp_path):
+    def made(**options):
+        return synthetic(60, rows=rows, columns=columns, **options)
+
+    random, clean = np.random.default_rng(0), made(seed=1)
+    shape = clean["codes"].shape
+    gallery = enrolled(tmp_path, made())
+    for batch in (
+        clean,
+        made(seed=2, hard=True),
+        made(seed=3, captures=30),
+        rows_of(clean, np.zeros(60, int)),
+        {"codes": clean["codes"]},
+        clean | {"codes": clean["codes"] ^ (random.random(shape) < 0.2)},
+        clean | {"masks": clean["masks"] & (random.random(shape) < 0.35)},
+        clean | {"masks": clean["masks"] & (np.arange(columns) < columns // 3)},
+        {"codes": random.random(shape) < 0.5, "masks": random.random(shape) < 0.8},
+    ):
+        for reference in (gallery, None):
+            for chosen in (slice(None), slice(8), slice(10, 15), slice(20, 21)):
+                assert misfits(reference, rows_of(batch, chosen)) == []
+
+
+def test_real_templates(iitd, tmp_path):
+    with np.load(iitd) as file:
+        arrays = {name: file[name].astype(bool) for name in ("codes", "masks")}
+    gallery = enrolled(tmp_path, rows_of(arrays, slice(300)))
+    assert misfits(gallery, arrays) == []
+    for first in (400, 900, 1400, 1900):
+        assert misfits(gallery, rows_of(arrays, slice(first, first + 70, 10))) == []
+    batch = rows_of(arrays, slice(500, 700, 10))
+    changes = dict(IN_EACH_RECORD)
+    if "open-iris" in iitd.name:
+        changes["real and imaginary rows are swapped"] = lambda bits: bits[:, np.arange(64) ^ 16]
+    for cause, change in changes.items():
+        with pytest.raises(InputError, match=cause):
+            misfits(gallery, changed(batch, change))
+        assert len(misfits(gallery, changed(rows_of(batch, slice(1)), change))) == 1, cause
+    for bad in (batch | {"masks": ~batch["masks"]}, changed(batch, in_groups(8))):
+        with pytest.raises(InputError, match=r"look inverted|least significant"):
+            misfits(None, bad)
