@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.checks import require_number
@@ -250,12 +251,14 @@ def run_experiment(
         with track("Evaluating", len(entries) * split_count, "searches") as advance:
             outcomes = [_run(entry, setup, trials[entry.both_eyes], advance) for entry in entries]
 
-    # The statistics come after all the timing, which the threads that they start would disturb.
-    with_bloom = any(entry.method == "bloom" for entry in entries)
-    rows = [
-        _row(entry, trials[entry.both_eyes].splits, outcome, outcomes[1 if entry.both_eyes else 0])
-        for entry, outcome in zip(entries, outcomes, strict=True)
-    ]
+    # These matrix products are small, and BLAS's idle threads would spin beside the backend's.
+    with threadpool_limits(1, "blas"):
+        rows = [
+            _row(entry, trials[entry.both_eyes].splits, outcome, outcomes[int(entry.both_eyes)])
+            for entry, outcome in zip(entries, outcomes, strict=True)
+        ]
+        with_bloom = any(entry.method == "bloom" for entry in entries)
+        verified = verification.measure(dataset, backend, setup.goal.scoring, with_bloom)
     suspects = np.unique(dataset.person[label_errors.rows])
     exhaustive = _searches(trials[False].splits, outcomes[0], outcomes[0])
     results = {
@@ -287,9 +290,7 @@ def run_experiment(
             "fnir_without_them": identification.fnir_without(exhaustive, suspects),
         },
         "failures_to_enrol": _failures_to_enrol(dataset),
-        "verification": verification.measure(
-            dataset, setup.backend, setup.goal.scoring, with_bloom
-        ),
+        "verification": verified,
         "methods": rows,
     }
     return {"finding": conclude(results)} | results

@@ -105,16 +105,15 @@ def _size_note(results: Results) -> str | None:
     """Says so if the gallery is too small to judge speed."""
     enrolled, baseline = results["split"]["enrolled"], results["methods"][0]
     batch_seconds = baseline["workload"]["timed_probes"] / baseline["probes_per_second"]
-    if enrolled >= MIN_ENROLLED and batch_seconds >= MIN_BATCH_SECONDS:
+    takes_long_enough = batch_seconds >= MIN_BATCH_SECONDS or enrolled >= SUGGESTED_SIZES[-1]
+    if enrolled >= MIN_ENROLLED and takes_long_enough:
         return None
     note = (
         f"A gallery of {enrolled:,} eyes is too small to judge speed: fixed costs hide what an "
         "index saves, and it may lose more in a large one."
     )
-    larger = [size for size in SUGGESTED_SIZES if size >= 4 * enrolled]
-    if not larger:
-        return note
-    options = f"--enrolled {larger[0]}"
+    usual, largest = SUGGESTED_SIZES
+    options = f"--enrolled {usual if 4 * enrolled <= usual else largest}"
     if results["split"]["distractors"] and not results["data"]["spliced_distractors"]:
         options += " and no --distractors"
     return f"{note} To fill it with distractors made from this data, run again with {options}."

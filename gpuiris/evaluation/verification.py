@@ -37,7 +37,8 @@ def _histograms(
 ) -> Array:
     """(groups, 2, bins) of genuine and impostor scores from 0 to 1, by the later record's subject.
 
-    Every genuine pair is counted, and the impostor pairs within each block.
+    Every genuine pair is counted, and the impostor pairs within each block. `score_matrix` is
+    given probes, and all of the block's templates up to and including those probes.
     """
     person = np.unique(dataset.person, return_inverse=True)[1]
     counts = np.zeros((min(GROUPS, person.max() + 1), 2, BINS), np.int64)
@@ -116,8 +117,8 @@ def _of_filters(
     full = full_similarity(bloom.shape(templates.geometry))
 
     def dissimilarities(probes: Templates, others: Templates) -> Array:
-        nodes = bloom.filters(others, backend)[:, 0]
-        scores: Array = 1 - similarities(backend, bloom.filters(probes, backend), nodes) / full
+        filters = bloom.filters(others, backend)
+        scores: Array = 1 - similarities(backend, filters[-len(probes) :], filters[:, 0]) / full
         return scores
 
     summary = summarise(_histograms(dataset, BLOOM_BLOCK, dissimilarities))

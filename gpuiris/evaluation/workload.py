@@ -17,7 +17,8 @@ SMALLEST_SIZE, SIZE_STEP = 16, 4
 # A small gallery is also timed filled up to this size, since its own times, which are mostly fixed
 # costs, say little about where an index starts to pay.
 ENLARGED_SIZE, ENLARGED_BITS = 2048, 1 << 25
-TIMED_PROBES = 1024
+TIMED_PROBES, WARMING_PROBES = 512, 128
+GPU_TIMED_PROBES = 2048  # a GPU needs a larger batch to reach its rate
 MIN_SECONDS, MAX_RUNS = 0.05, 5  # a quick search is repeated until one of these is reached
 
 Curve = Sequence[Mapping[str, float]]  # a cost at each number `enrolled`
@@ -45,11 +46,11 @@ def cost_curve(cost: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _timed(system: System, probes: Eyes, enrolled: int) -> tuple[dict[str, Any], Array | None]:
     """A point of the cost curve, for one probe; and each probe's bit comparisons."""
-    bits = system.search(probes)  # compiles, loads and fills the caches
+    bits = None
     runs: list[float] = []
     while sum(runs) < MIN_SECONDS and len(runs) < MAX_RUNS:
         started = time.perf_counter()
-        system.search(probes)
+        bits = system.search(probes)
         runs.append(time.perf_counter() - started)
     seconds = statistics.median(runs) / len(probes[0])
     mean_bits = None if bits is None else float(bits.mean())
@@ -86,13 +87,16 @@ def measure(
     """Time and count one batch of probes against `whole`, on which `system` must be built, and
     then the same batch against each `resized` one. Every figure of speed comes from these."""
     scoring, bloom, count = system.setup.goal.scoring, system.bloom, len(split.mates)
+    most = GPU_TIMED_PROBES if system.setup.backend.name == "cuda" else TIMED_PROBES
     # Evenly spaced from the first to the last, so that both genuine and impostor probes are there.
-    chosen = np.linspace(0, count - 1, min(count, TIMED_PROBES)).round().astype(int)
+    chosen = np.linspace(0, count - 1, min(count, most)).round().astype(int)
     probes = [eye[chosen] for eye in split.probes()]
+    system.search(probes)  # compiles, loads and fills the caches
     whole_point, bits = _timed(system, probes, len(whole))
     smaller, enlarged = [], None
     for gallery in resized:
         system.build(gallery)
+        system.search([eye[:WARMING_PROBES] for eye in probes])  # only the gallery is new
         point = _timed(system, probes, len(gallery))[0]
         if len(gallery) < len(whole):
             smaller.append(point)

@@ -60,6 +60,7 @@ def test_what_is_too_small_depends_on_the_backend():
     assert small["recommended"] == "exhaustive" and "try b:" in small["reasons"][1]
     assert "--enrolled 100000." in small["size"]
     assert "--enrolled 1000000." in finding(baseline_speed=1000)["size"]
+    assert finding(enrolled=1_000_000, baseline_speed=1000)["size"] is None
 
 
 def test_both_thresholds_are_explained():
