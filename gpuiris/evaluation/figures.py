@@ -162,7 +162,8 @@ def _fnir(axes: Axes, results: Results, eyes: str, title: str) -> Legend:
             xlabel="FPIR: impostors' searches that match, %",
             ylabel="FNIR: mates missed, %",
         )
-        axes.set_ylim(bottom=-0.04 * axes.get_ylim()[1])
+        top = 1.1 * axes.get_ylim()[1]
+        axes.set_ylim(-0.04 * top, top)
         _log_scale(axes, "x")
     return legend
 
