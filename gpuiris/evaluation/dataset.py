@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gpuiris.core.errors import InputError
+from gpuiris.core.progress import log
 from gpuiris.core.records import EYE_NAMES, Labels, Records, quoted
 from gpuiris.core.templates import Array, Templates
 from gpuiris.formats.inputs import Input
@@ -54,6 +55,8 @@ class Dataset:
 def read_dataset(inputs: Iterable[Input], options: InputOptions) -> Dataset:
     """A failed encoding stays in, with an empty mask, so that the error rates count it."""
     intake = Intake(inputs, None, replace(options, skip_bad=True, allow_mismatch=True))
+    for path, cause in intake.ignored:
+        log.warning(f"Passed over {path}: {cause}.")
     if not 0 < intake.count <= MAX_LABELLED:
         raise InputError(
             f"The input has {intake.count:,} records; give from 1 to {MAX_LABELLED:,}."

@@ -160,10 +160,7 @@ def _threshold_note(results: Results) -> str:
 
 def _failure_note(results: Results) -> str:
     failures, templates = results["failures_to_enrol"], results["data"]["templates"]
-    note = (
-        f"Failures to enrol (an empty mask or a blank code): {failures['count']:,} of "
-        f"{templates:,} templates"
-    )
+    note = f"Failures to enrol (no usable code): {failures['count']:,} of {templates:,} templates"
     if not failures["count"]:
         return f"{note}."
     both = failures["two_eye_rate"]
