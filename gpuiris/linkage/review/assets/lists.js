@@ -1,0 +1,90 @@
+// The lists of inconclusive and conflicting records, and the directory of a large run's pages.
+
+const RECORDS_AT_ONCE = 200;
+const NAMES_OF_A_PAGE = 3; // that a search shows
+
+const tableRow = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+
+class RecordList {
+  #table = element("table");
+  #more = button("more", "", () => this.#extend());
+  #waiting = [];
+
+  // Each row begins with a subject and an id.
+  constructor(kind, headings) {
+    this.rows = (data[kind] ?? []).map((cells) => ({ cells, text: searchable(cells.slice(0, 2)) }));
+    this.headings = headings;
+    this.section = byId(kind);
+    this.section.append(this.#table, this.#more);
+  }
+
+  // Returns how many rows fit.
+  show(query) {
+    this.#waiting = fitting(this.rows, query);
+    const count = this.#waiting.length;
+    this.section.hidden = !count;
+    this.#table.replaceChildren(tableRow("th", this.headings));
+    this.#extend();
+    return count;
+  }
+
+  #extend() {
+    this.#table.append(...this.#waiting.splice(0, RECORDS_AT_ONCE).map((row) => tableRow("td", row.cells)));
+    this.#more.hidden = !this.#waiting.length;
+    this.#more.textContent = `Show more (${counted(this.#waiting.length, "record")} left)`;
+  }
+}
+
+const recordLists = [
+  new RecordList("inconclusive", ["Subject", "Record", "Reason"]),
+  new RecordList("conflicts", ["Subject", "Record", "Eye", "Group"]),
+];
+
+const directory = data.directory ?? [];
+
+// How many more pairs are undecided on each page than the run left, by this browser's marks.
+function changesByPage() {
+  const changes = new Map();
+  for (const pair of marks.pairs) {
+    const { page, inRun } = marks.on(pair).findLast((entry) => entry.page) ?? {};
+    if (!page) continue;
+    const before = isDecision(inRun.mark) && !inRun.contradicted;
+    changes.set(page, (changes.get(page) ?? 0) + before - isDecision(marks.verdict(pair, inRun).mark));
+  }
+  return changes;
+}
+
+function namesFound(page, query) {
+  const names = page.names.split("\n").map((name) => ({ name, text: searchable([name]) }));
+  const found = fitting(names, query);
+  const shown = found.slice(0, NAMES_OF_A_PAGE).map(({ name }) => name).join(", ");
+  return found.length > NAMES_OF_A_PAGE ? `${shown} and ${found.length - NAMES_OF_A_PAGE} more` : shown;
+}
+
+const PAGES_WITH_NAMES = 20; // finding the names costs more than finding the page
+
+// Lists the pages that fit the query, and returns how many do.
+function showDirectory(query) {
+  for (const page of directory) page.text ??= searchable([page.names]);
+  const changes = changesByPage();
+  const undecided = (page) => (page.undecided ?? 0) + (changes.get(page.file) ?? 0);
+  const pages = fitting(directory.toSorted((a, b) => !undecided(a) - !undecided(b)), query);
+  const rows = pages.map((page, index) => {
+    const link = element("a", "", page.title);
+    link.href = page.file + (query ? `#${encodeURIComponent(query)}` : "");
+    const holds = page.pairs
+      ? `${counted(page.pairs, "pair")}, ${counted(page.clusters, "cluster")}`
+      : counted(page.records, "record");
+    const state = undecided(page) ? `${numberFormat.format(undecided(page))} undecided` : "all decided";
+    const found = query && index < PAGES_WITH_NAMES ? namesFound(page, query) : "";
+    return tableRow("td", [link, holds, page.pairs ? state : "", found]);
+  });
+  byId("directory").hidden = !rows.length;
+  byId("directory").replaceChildren(tableRow("th", ["Page", "Holds", "State", query && "Found"]), ...rows);
+  return rows.length;
+}
+
+function directoryUndecided() {
+  const left = directory.reduce((sum, page) => sum + (page.undecided ?? 0), 0);
+  return [...changesByPage().values()].reduce((sum, change) => sum + change, left);
+}
