@@ -2,38 +2,29 @@
 
 const PAIRS_AT_FIRST = 10; // of a case, and then PAIRS_MORE at a time
 const PAIRS_MORE = 100;
-const CELL_COLOURS = [...Array(5).fill("#E69F00"), "#F0C060", "#F5E2B8", "#A8CCE3", "#58A0CC", "#0072B2"];
-const MASKED_COLOUR = "#ddd";
 const recordsOf = new Map(data.records);
 
-// A picture is drawn only while it is near the window, which keeps a long page quick.
-const cellsOf = new WeakMap();
-const pictureObserver = new IntersectionObserver(
-  (changes) => {
-    for (const { target, isIntersecting } of changes) {
-      if (isIntersecting) target.replaceChildren(canvasOf(cellsOf.get(target)));
-      else target.replaceChildren();
-    }
-  },
-  { rootMargin: "100% 0px" },
-);
+// By the tenths of a cell's valid bits that agree. Half of them agree by chance.
+const CELL_COLOURS = [
+  ...Array(5).fill([230, 159, 0]),
+  [240, 192, 96], [245, 226, 184], [168, 204, 227], [88, 160, 204], [0, 114, 178],
+];
+const MASKED_COLOUR = [221, 221, 221];
 
-function canvasOf(cells) {
-  const width = cells.length / data.pictureRows;
-  const canvas = Object.assign(element("canvas"), { width, height: data.pictureRows });
-  const context = canvas.getContext("2d");
-  [...cells].forEach((cell, index) => {
-    context.fillStyle = CELL_COLOURS[cell] ?? MASKED_COLOUR;
-    context.fillRect(index % width, Math.floor(index / width), 1, 1);
-  });
+function picture(cells) {
+  const image = new ImageData(cells.length / data.pictureRows, data.pictureRows);
+  image.data.fill(255);
+  for (let index = 0; index < cells.length; index++) {
+    image.data.set(CELL_COLOURS[cells[index]] ?? MASKED_COLOUR, 4 * index);
+  }
+  const canvas = Object.assign(element("canvas"), { width: image.width, height: image.height });
+  // The option keeps a page's thousand canvases off the graphics card.
+  canvas.getContext("2d", { willReadFrequently: true }).putImageData(image, 0, 0);
   return canvas;
 }
 
 function eyeEvidence(cells, ids, caption) {
-  const picture = element("div", "picture");
-  cellsOf.set(picture, cells);
-  pictureObserver.observe(picture);
-  return element("div", "", element("small", "", ids.join(" and ")), picture, element("small", "", caption));
+  return element("div", "", element("small", "", ids.join(" and ")), picture(cells), element("small", "", caption));
 }
 
 const pairOfNode = new WeakMap();
