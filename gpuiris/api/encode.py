@@ -13,7 +13,7 @@ from gpuiris.core.records import first_repeat, quoted
 from gpuiris.core.templates import Array, chunks
 from gpuiris.core.threads import parallel
 from gpuiris.formats.containers import write_npz
-from gpuiris.formats.finding import ID_SOURCES
+from gpuiris.formats.finding import ID_SOURCES, id_source
 from gpuiris.formats.outputs import claim_archive
 from gpuiris.formats.strips import find_strips, read_strip
 from gpuiris.formats.values import read_labels
@@ -37,6 +37,7 @@ def encode(
     if output is not None:
         claim_archive(Path(output), overwrite)
     strips = find_strips(inputs)
+    id_from = id_source(strips, id_from)
     ids = np.array([strip.id(id_from) for strip in strips])
     if repeat := first_repeat(np.sort(read_labels("ids", ids))):
         raise InputError(f"Several strips are named {quoted(repeat)}. Pass --id-from path.")

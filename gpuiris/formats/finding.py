@@ -9,6 +9,7 @@ from pathlib import Path
 from gpuiris.core.errors import InputError
 
 ID_SOURCES = ("stem", "path")
+WHOLE_PATH = "whole path"
 SEGMENT_NAME = f"segment-{'[0-9a-f]' * 32}.h5"
 
 
@@ -37,11 +38,13 @@ class Found:
         return replace(self, stem=self.path.name[: len(self.path.name) - len(ending)])
 
     def id(self, id_from: str) -> str:
+        """By "stem", by "path" below the folder that was named, or by `WHOLE_PATH`."""
         stem = self.stem or self.path.stem
         if id_from == "stem":
             return stem
-        folder = self.path.parent if self.root is None else self.path.parent.relative_to(self.root)
-        return (folder / stem).as_posix()
+        if self.root is None or id_from == WHOLE_PATH:
+            return (self.path.parent / stem).as_posix()
+        return (self.path.parent.relative_to(self.root) / stem).as_posix()
 
 
 def is_gallery(folder: Path) -> bool:
@@ -81,3 +84,12 @@ def files_in(path: Path) -> list[Found]:
     if not path.is_file():
         raise InputError(f"{path} does not exist, or is not a plain file. Check the path.")
     return [Found(path)]
+
+
+def id_source(files: Iterable[Found], id_from: str) -> str:
+    """`id_from`, or `WHOLE_PATH` where paths below the named folders would repeat."""
+    root_of_id: dict[str, Path | None] = {}
+    for file in files if id_from == "path" else ():
+        if root_of_id.setdefault(file.id(id_from), file.root) != file.root:
+            return WHOLE_PATH
+    return id_from

@@ -13,7 +13,7 @@ from gpuiris.core.files import PathLike
 from gpuiris.formats.arrays import LABELS, role_of
 from gpuiris.formats.blame import blamed
 from gpuiris.formats.containers import open_npy
-from gpuiris.formats.finding import ID_SOURCES, Found, files_in, is_gallery
+from gpuiris.formats.finding import ID_SOURCES, Found, files_in, id_source, is_gallery
 from gpuiris.formats.mask_files import looks_like_mask, possible_masks, unread_mask, with_masks
 from gpuiris.formats.memory import named_arrays
 from gpuiris.formats.recognition import (
@@ -40,6 +40,10 @@ from gpuiris.gallery import Gallery
 # A path; a gallery; a mapping of our arrays; bare codes; or open-iris's templates, one or a list.
 Input: TypeAlias = PathLike | Any
 FORMAT_NAMES = (NATIVE, *FORMATS)
+KNOWN_NAMES = (
+    "Templates are named *.npz, *.npy, *.h5, *.mat, *.json, *.jsonl, or *_code.png, .bmp or .txt. "
+    "Images of irises need `encode` first"
+)
 
 
 def _is_npy(file: Found) -> bool:
@@ -71,6 +75,8 @@ class Inputs:
         self.ignored: list[tuple[str, str]] = []
         self._format, self._id_from = format, id_from
         self._files: list[Found] = []
+        self._codes: list[Found] = []
+        self._used_masks: set[Path] = set()
         self._files_of_tool: dict[Format, list[Found]] = {}
         self._npy_codes: list[Found] = []
         self._without_masks: list[Found] = []  # files of named arrays
@@ -86,10 +92,12 @@ class Inputs:
                 mask_inputs.append(given)
         if mask_inputs and not self._makers:
             raise InputError(f"{mask_inputs[0]} holds masks, but no codes. Give the codes too.")
+        self._id_from = id_source(self._codes, id_from)
         npy_codes = self._with_masks(self._npy_codes, NPY_MASK_ENDINGS)
         self._npy_masks = {code.path: code.mask for code in npy_codes}
         self.sources = [make() for make in self._makers]
         self._refuse_unread_masks(self._without_masks, "Save it in that file, as 'masks'")
+        self._list_unused_masks()
 
     def _add_path(self, path: Path) -> bool:
         """False if it holds only masks or other by-products. An empty folder adds nothing."""
@@ -111,7 +119,7 @@ class Inputs:
             recognised = [found for found in recognised if not _is_npy(found.file)]
         is_by_product = path.is_file() or any(map(looks_like_mask, files))
         if files and not recognised and not is_by_product:
-            hint = "{} is not read: {}".format(*ignored[0]) if ignored else "Pass --format"
+            hint = "{} is not read: {}".format(*ignored[0]) if ignored else KNOWN_NAMES
             raise InputError(f"{path} holds no template of a known format. {hint}.")
         self.ignored += ignored
         for found in recognised:
@@ -119,6 +127,7 @@ class Inputs:
         return bool(recognised or not files)
 
     def _add_file(self, found: Recognised) -> None:
+        self._codes.append(found.file)
         if found.tool is not None:
             if found.tool not in self._files_of_tool:
                 self._makers.append(partial(self._tool_source, found.tool))
@@ -140,6 +149,7 @@ class Inputs:
         paired = with_masks(codes, self._files, endings)
         if paired[0].mask is None:
             self._refuse_unread_masks(paired, f"Save it beside the code as {{stem}}{endings[0]}")
+        self._used_masks.update(code.mask for code in paired if code.mask)
         stems = {code.stem for code in codes}
         for file in self._files:
             ending = file.ending(endings)
@@ -147,6 +157,21 @@ class Inputs:
             if ending and file.without(ending).stem not in stems and not is_eye_mask:
                 self.ignored.append((str(file.path), "it is a mask, and its code is missing"))
         return paired
+
+    def _list_unused_masks(self) -> None:
+        """Arrays and named files that were taken for masks by their names may hold codes."""
+        known = {code.path for code in self._codes} | {Path(path) for path, _ in self.ignored}
+        doubtful = [
+            file.path
+            for file in self._files
+            if (file.named or file.ending([".npy", *OPENERS]))
+            and file.path not in known
+            and file.path not in self._used_masks
+            and looks_like_mask(file)
+        ]
+        used = {path.resolve() for path in self._used_masks} if doubtful else set()
+        cause = "its name is that of a mask, and no code uses it"
+        self.ignored += [(str(path), cause) for path in doubtful if path.resolve() not in used]
 
     def _tool_source(self, tool: Format) -> Source:
         files = self._with_masks(self._files_of_tool[tool], tool.mask_endings)

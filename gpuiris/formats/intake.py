@@ -12,8 +12,8 @@ from gpuiris.core.progress import log, track
 from gpuiris.core.records import Records, failed_encodings, quoted
 from gpuiris.core.templates import Geometry, Templates
 from gpuiris.formats.arrays import AXES_ADVICE
-from gpuiris.formats.fit import FitCheck
-from gpuiris.formats.fit.plausibility import flat_list_fault
+from gpuiris.formats.fit import SAMPLE, FitCheck
+from gpuiris.formats.fit.plausibility import code_fault, flat_list_fault, mask_fault
 from gpuiris.formats.inputs import Input, Inputs
 from gpuiris.formats.sheets import LabelTable
 from gpuiris.formats.sources import Chunk, Source
@@ -160,7 +160,7 @@ def _geometry_advice(source: Source, expected: Geometry) -> str:
 def read_records(
     inputs: Iterable[Input], options: InputOptions | None = None, most: int = MAX_IN_MEMORY
 ) -> Records:
-    """Whole inputs in memory, with no check of their layout. Skipped records are left out."""
+    """Whole inputs in memory. Skipped records are left out; a wrong layout gets a warning."""
     intake = Intake(inputs, None, replace(options or InputOptions(), allow_mismatch=True))
     for path, cause in intake.ignored:
         log.warning(f"Passed over {path}: {cause}.")
@@ -171,4 +171,9 @@ def read_records(
     for name, cause in intake.skipped:
         log.warning(f"Skipped {name!r}: {cause}")
     records = Records.join(chunks)
-    return records[records.templates.valid_bits > 0] if intake.skipped else records
+    if intake.skipped:
+        records = records[records.templates.valid_bits > 0]
+    sample = records.templates[:: len(records) // SAMPLE + 1]
+    if cause := mask_fault(sample) or code_fault(sample, records.templates[:SAMPLE]):
+        log.warning(f"The results may be wrong, because {cause}.")
+    return records

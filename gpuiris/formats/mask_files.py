@@ -25,14 +25,14 @@ def _words(name: str) -> list[str]:
     return [word for word in re.split(r"[ ._-]", name.lower()) if word]
 
 
-def _in_mask_folder(file: Found) -> bool:
+def in_mask_folder(file: Found) -> bool:
     """Whether it lies in a folder of masks, at or below the folder that was named."""
     depth = 1 if file.root is None else len(file.path.parts) - len(file.root.parts)
     return any(map(_MASK_FOLDER.fullmatch, file.path.parts[-depth - 1 : -1]))
 
 
 def looks_like_mask(file: Found) -> bool:
-    return any(map(_MASK_WORD.fullmatch, _words(file.path.stem))) or _in_mask_folder(file)
+    return any(map(_MASK_WORD.fullmatch, _words(file.path.stem))) or in_mask_folder(file)
 
 
 def _listing(folder: Path) -> list[Path]:
@@ -103,7 +103,7 @@ def _pair(codes: Sequence[Found], files: Iterable[Found], endings: Sequence[str]
     for file in files:
         if ending := file.ending(endings):
             ranked[endings.index(ending)].append(file.without(ending))
-        elif file.path in code_paths or not _in_mask_folder(file):
+        elif file.path in code_paths or not in_mask_folder(file):
             continue
         elif ending := file.ending(extensions):
             ranked[-1].append(file.without(ending))

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from gpuiris.core.errors import InputError
-from gpuiris.core.records import UNKNOWN_EYE, Labels, quoted
+from gpuiris.core.records import MAX_LABEL_BYTES, UNKNOWN_EYE, Labels, quoted
 from gpuiris.core.templates import Array
 from gpuiris.formats.blame import blamed
 from gpuiris.formats.tables import unescaped
-from gpuiris.formats.values import eye_number, is_missing, read_labels
+from gpuiris.formats.values import eye_number, is_missing
 
 MAX_BYTES = 1 << 31
 HEADER_LINES = 30  # the header is sought among these, below any title
@@ -87,6 +87,8 @@ def _subject_and_eye(row: dict[str, str]) -> tuple[str, int]:
         subject = ""
     if _ROUNDED_NUMBER.fullmatch(subject):
         raise InputError(f"a spreadsheet rounded the subject to {subject}. Keep it as text.")
+    if len(subject.encode()) > MAX_LABEL_BYTES or "\0" in subject:
+        raise InputError(f"a subject is at most {MAX_LABEL_BYTES} bytes, with no NUL.")
     # A no-break space looks like any other, and would make two people of one.
     return subject.replace("\N{NO-BREAK SPACE}", " "), eye_number(eye or "")
 
@@ -134,8 +136,7 @@ class LabelTable:
         """`labels` with the table's subjects and eyes. Unlisted records stay as they are."""
         unlisted = ("", UNKNOWN_EYE)
         rows = [self._rows.get(record_id.strip(), unlisted) for record_id in labels.ids.tolist()]
-        with blamed(self._path):
-            subjects = read_labels("subject", [subject for subject, _ in rows])
+        subjects = np.array([subject.encode() for subject, _ in rows], "S")
         eyes = np.array([eye for _, eye in rows], np.uint8)
         return Labels(
             labels.ids,

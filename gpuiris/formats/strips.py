@@ -10,7 +10,7 @@ from gpuiris.core.files import PathLike
 from gpuiris.core.templates import Array
 from gpuiris.formats.blame import blamed
 from gpuiris.formats.finding import Found, files_in
-from gpuiris.formats.mask_files import looks_like_mask, possible_masks, unread_mask, with_masks
+from gpuiris.formats.mask_files import in_mask_folder, possible_masks, unread_mask, with_masks
 from gpuiris.formats.tools.base import grey_image, white_pixels
 
 MIN_ASPECT = 3  # width over height; a photograph of an eye is far squarer
@@ -33,7 +33,8 @@ def find_strips(inputs: Iterable[PathLike]) -> list[Found]:
     tagged_endings = _endings(STRIP_TAGS)
     strips = [file.without(ending) for file in files if (ending := file.ending(tagged_endings))]
     if not strips:
-        images = (file for file in files if not looks_like_mask(file))
+        masks = _endings(MASK_TAGS)
+        images = (file for file in files if not file.ending(masks) and not in_mask_folder(file))
         strips = [file.without(ending) for file in images if (ending := file.ending(EXTENSIONS))]
     if not strips:
         raise InputError(f"There is no iris strip ({', '.join(EXTENSIONS)}) among the inputs.")
@@ -42,7 +43,8 @@ def find_strips(inputs: Iterable[PathLike]) -> list[Found]:
     strips = with_masks(strips, files, mask_endings)
     if strips[0].mask is None and not polar:
         for strip, mask in possible_masks(strips, files):
-            raise unread_mask(strip, mask, f"Name it {strip.stem}_mask{mask.suffix}")
+            if "mask" in mask.name.lower():  # NAME_noise.png may well be another strip
+                raise unread_mask(strip, mask, f"Name it {strip.stem}_mask{mask.suffix}")
     return strips
 
 

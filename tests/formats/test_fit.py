@@ -89,9 +89,9 @@ def test_one_record_in_a_wrong_layout_is_listed(cause, gallery):
 
 
 def test_an_input_that_changes_its_layout_halfway_is_refused():
-    good = synthetic()
+    good = synthetic(20)
     bad = changed(synthetic(20, seed=1), IN_EACH_RECORD["real and imaginary rows are swapped"])
-    with pytest.raises(InputError, match="8 or more records, such as '2"):
+    with pytest.raises(InputError, match=r"8 or more records, such as '[23][0-9]'"):
         misfits(None, {name: np.concatenate([good[name], bad[name]]) for name in good})
 
 
@@ -149,6 +149,14 @@ def test_axes_in_another_order(axes, count, gallery):
             misfits(reference, arrays)
 
 
+def test_compare_warns_of_inverted_masks(caplog):
+    first, second = (rows_of(synthetic(), row) for row in (0, 1))
+    gpuiris.compare(first, second)
+    assert not caplog.text
+    gpuiris.compare(first, second | {"masks": ~second["masks"]})
+    assert "masks look inverted" in caplog.text
+
+
 def test_a_flat_list_is_not_one_template():
     with pytest.raises(InputError, match="list of flattened codes"):
         misfits(None, synthetic(rows=8, columns=128)["codes"].reshape(200, -1))
@@ -177,6 +185,21 @@ def test_what_is_right_passes(rows, columns, tmp_path):
         for reference in (gallery, None):
             for chosen in (slice(None), slice(8), slice(10, 15), slice(20, 21)):
                 assert misfits(reference, rows_of(batch, chosen)) == []
+
+
+@pytest.mark.parametrize("artefact", ["eyelid", "stripes", "lens"])
+def test_artefacts_are_no_wrong_layout(artefact, gallery):
+    spoiled = changed(synthetic(seed=1), np.copy)
+    codes = spoiled["codes"][:40]
+    if artefact == "eyelid":
+        codes[..., 50:200], spoiled["masks"][:40, :, 50:200] = False, True
+    elif artefact == "stripes":
+        codes[:] = np.arange(512) // 16 % 2
+    else:
+        codes[:, 10:] = spoiled["codes"][-1, 10:]
+    for reference in (gallery, None):
+        for chosen in (slice(None), slice(40), slice(3)):
+            assert misfits(reference, rows_of(spoiled, chosen)) == []
 
 
 def test_real_templates(iitd, tmp_path):

@@ -143,6 +143,12 @@ def test_folders_and_files(tool, here):
     assert read("renamed.dat", format=tool)[1][0] == expected[0][2:]
 
 
+def test_names_that_repeat_under_two_named_folders(here):
+    expected = written("usit", ["monday/1", "tuesday/1"])
+    assert read("monday", "tuesday", id_from="path") == (["monday/1", "tuesday/1"], expected)
+    assert read("monday", id_from="path")[0] == ["1"]
+
+
 def test_masks_in_a_folder_of_their_own(here):
     expected = written("hdbif", ["templates/a", "templates/b"])
     Path("processed").mkdir()
@@ -223,12 +229,13 @@ def test_what_looks_like_a_template_is_listed(here):
     savemat("in/eye.jpg-houghpara.mat", {"circleiris": [1, 2, 3]})
     savemat("in/g.mat", {"bits": np.eye(3)})
     np.save("in/h.npy", np.eye(3))
+    np.save("in/i_noise.npy", np.eye(3))
     gpuiris.enroll("in/gallery", people(2))
     intake, ids, _, _ = everything("in")
     assert ids == [b"a", b"b"]
     assert {Path(file).name for file, _ in intake.ignored} == {
         *("c.png", "d_code.tif", "e.pkl", "more.zip", "f.npz.bak", "g.mat", "h.npy"),
-        *("lost_mask.png", "gallery"),
+        *("i_noise.npy", "lost_mask.png", "gallery"),
     }
 
 

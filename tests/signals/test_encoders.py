@@ -68,3 +68,12 @@ def test_the_layouts_of_osiris_and_iitd(here):
     save("flat/a.png", np.full((64, 512), 90))
     with pytest.raises(InputError, match="blank code"):
         gpuiris.enroll("g", gpuiris.encode("flat"))
+
+
+def test_masks_in_a_folder_beside_the_strips_or_under_another_name(here):
+    save("strips/a.png", 128 + 30 * texture(np.random.default_rng(0)))
+    save("masks/a.png", np.tile(255 * (np.arange(512) < 256), (64, 1)))
+    assert np.unpackbits(gpuiris.encode("strips")["masks"]).mean() == 0.5
+    Path("masks/a.png").rename("strips/mask_a.png")
+    with pytest.raises(InputError, match="Name it a_mask"):
+        gpuiris.encode("strips")

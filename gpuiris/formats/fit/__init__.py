@@ -5,7 +5,7 @@ A template in another layout matches nobody, so that an enrolled person would be
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,16 @@ class _Reference:
         return causes
 
 
+@lru_cache(maxsize=4)
+def _gallery_reference(codes: bytes, masks: bytes, geometry: Geometry) -> _Reference:
+    """Remembered by the sample's bits, for programs that search one probe at a time."""
+    shape = (-1, geometry.rows, geometry.row_bytes)
+    code_array, mask_array = (
+        np.frombuffer(bits, np.uint8).reshape(shape) for bits in (codes, masks)
+    )
+    return _Reference("the gallery", Templates(code_array, mask_array, geometry.columns))
+
+
 class FitCheck:
     """Takes every chunk of the input, and refuses a batch that does not fit.
 
@@ -131,7 +141,8 @@ class FitCheck:
             sample = gallery.sample(SAMPLE)
             if len(sample):
                 with _one_blas_thread():
-                    self._reference = _Reference("the gallery", sample)
+                    bits = sample.codes.tobytes(), sample.masks.tobytes()
+                    self._reference = _gallery_reference(*bits, sample.geometry)
                 self._trial = Trial(gallery, sample)
 
     def add(self, name: str, records: Records, usable: Array, first: int = 0) -> None:
@@ -157,17 +168,25 @@ class FitCheck:
                 self._check(_Batch(pool[0].name + more, records, usable))
 
     def _check_by_itself(self, batch: _Batch) -> None:
-        templates, rows = batch.records.templates, np.flatnonzero(batch.usable)
-        first = templates[rows[:SAMPLE]]
-        masked = np.flatnonzero(templates.valid_bits)
-        cause = plausibility.mask_fault(_spread(templates, masked)) if len(masked) else None
-        # With the records on another axis, many "records" are blank or all masked.
-        cause = cause or plausibility.code_fault(templates[:SAMPLE])
-        if cause:
+        templates = batch.records.templates
+        masked, usable = np.flatnonzero(templates.valid_bits), np.flatnonzero(batch.usable)
+        if not len(masked):
+            return
+        # A fault can make many records look blank, so those are not left out here.
+        sample = _spread(templates, masked)
+        cause = plausibility.mask_fault(sample)
+        if cause := cause or plausibility.code_fault(sample, templates[:SAMPLE]):
             raise InputError(f"{batch.name}: {cause}. {OVERRULE}")
-        if len(first) and _is_comparable(first.geometry):
-            self._reference = _Reference(f"the first records of {batch.name}", first)
-        self._is_new = not len(first)
+        self._is_new = not len(usable)
+        if self._is_new or not _is_comparable(templates.geometry):
+            return
+        self._reference = _Reference(f"the records of {batch.name}", _spread(templates, usable))
+        if len(usable) >= 2 * MIN_BATCH:
+            # Two layouts in equal shares would cancel out in that sample.
+            first = _Reference("its first records", templates[usable[:MIN_BATCH]])
+            causes = first.rare_misfits(templates, batch.usable)
+            if len(causes) == MIN_BATCH:
+                self._note(batch, first, causes)
 
     def _batch_fault(self, batch: _Batch, reference: _Reference) -> str | None:
         templates = batch.records.templates
@@ -205,6 +224,9 @@ class FitCheck:
         causes = find_misfits(templates, batch.usable)
         inverted = reference.masks.inverted_rows(templates)
         causes |= dict.fromkeys(inverted[batch.usable[inverted]].tolist(), plausibility.INVERTED)
+        self._note(batch, reference, causes)
+
+    def _note(self, batch: _Batch, reference: _Reference, causes: dict[int, str]) -> None:
         for row, cause in sorted(causes.items()):
             record_id = batch.records.labels.ids[row]
             self._misfits.append((record_id.decode(), f"does not fit {reference.name}: {cause}"))

@@ -19,6 +19,7 @@ MAX_ROWS, RUN_OF_ROWS = 64, 8  # of a taller code, eight runs of eight rows are 
 MIN_LINK = 0.12  # a weaker correlation between two rows is left out of the gallery's pattern
 MIN_BY_ROW = 0.8  # a smaller pattern is the trend from ring to ring, which varies with the camera
 BATCH_GAIN, RECORD_GAIN = 0.2, 0.4  # of retention, by which undoing a layout proves it
+FLAT_ROWS, FLAT_RUN = 16, 48  # so many equal bits down a column or along a row are no iris
 SCREEN_LINKS, SCREEN_RETENTION = 6, 0.55
 
 # The parts. ALONG is a row with itself, averaged over the rows, and BY_ROW how each differs from
@@ -35,6 +36,22 @@ PROFILE_SPREAD = 0.075  # how far ALONG varies from eye to eye
 
 def _size(part: Array) -> float:
     return float(np.linalg.norm(part))
+
+
+def _without_artefacts(sample: Templates) -> Array:
+    """`signs` with zeros where an unmasked eyelid, a reflection or stripes have replaced the
+    texture: in long runs of one value, and in columns of one value. They say nothing of the
+    encoder."""
+    bits = signs(*sample.unpack())
+    count, rows, columns = bits.shape
+    valid_rows = np.count_nonzero(bits, axis=1, keepdims=True)
+    has_one_value = np.abs(bits.sum(axis=1, keepdims=True)) == valid_rows
+    is_striped = has_one_value.all(axis=2, keepdims=True) & (rows > 2)
+    is_flat_column = has_one_value & ((valid_rows >= FLAT_ROWS) | is_striped)
+    whole = columns // FLAT_RUN * FLAT_RUN
+    runs = bits[..., :whole].reshape(count, rows, -1, FLAT_RUN)
+    bits[..., :whole] *= (np.abs(runs.sum(axis=-1)) < FLAT_RUN).repeat(FLAT_RUN, axis=-1)
+    return np.asarray(bits * ~is_flat_column)
 
 
 def _compared_rows(rows: int) -> Array:
@@ -88,7 +105,7 @@ class _Texture:
 class UsualCodes:
     def __init__(self, sample: Templates) -> None:
         self._geometry = sample.geometry
-        self._texture = texture = _Texture.of(signs(*sample.unpack()))
+        self._texture = texture = _Texture.of(_without_artefacts(sample))
         # The sum of the squared autocorrelation, with each lag standing for those around it.
         self._run_length = 1 + 2 * float(texture.parts[ALONG] ** 2 @ [1, 1.5, 3, 8])
         error = texture.link_error(self._run_length)
@@ -172,7 +189,10 @@ class UsualCodes:
         regained = (gain > least_gain) & (undone > np.maximum(0.3 * undone[ALONG], 5 * error))
         if best.hidden:
             regained[EVEN] = False  # which rings correlate most depends on the camera
-        if not regained.any() or (gain < -np.maximum(0.2, 2 * error)).any():
+        lost = gain < -np.maximum(0.2, 2 * error)
+        # An artefact can gain in one part by chance, but never has the filters' own relation.
+        still_lacking = undone[ODD] < max(0.15, 0.4 * undone[ALONG])
+        if not regained.any() or lost.any() or still_lacking:
             return None
         alike = np.flatnonzero(scores > scores.max() - 0.1 * weights.sum())
         ranked = sorted(alike, key=lambda index: -scores[index])
@@ -207,7 +227,7 @@ class UsualCodes:
 
     def other_encoder(self, sample: Templates) -> str | None:
         """Any clear sign that a sample is from another encoder, or in an unknown layout."""
-        texture = _Texture.of(signs(*sample.unpack()))
+        texture = _Texture.of(_without_artefacts(sample))
         if self._has_another_profile(texture):
             given, usual = (
                 each.parts[ALONG].round(2).tolist() for each in (texture, self._texture)

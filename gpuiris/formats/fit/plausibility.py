@@ -112,13 +112,13 @@ def _column_major_fault(bits: Array) -> str | None:
     return None
 
 
-def code_fault(templates: Templates) -> str | None:
-    """`templates` must be consecutive records."""
+def code_fault(templates: Templates, consecutive: Templates) -> str | None:
+    """Both are samples of one input: spread over it, and records that follow each other."""
     bits = signs(*templates.unpack())
     if np.count_nonzero(bits) < MIN_BITS:
         return None
     shape = f"(N, {templates.geometry.rows}, {templates.geometry.columns})"
-    if _has_records_on_last_axis(bits):
+    if _has_records_on_last_axis(signs(*consecutive.unpack())):
         return f"the records seem to run along the last axis of {shape}. {AXES_ADVICE}"
     if _has_columns_as_rows(bits):
         return f"the middle axis of {shape} seems to run round the eye. {AXES_ADVICE}"
