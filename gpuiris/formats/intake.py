@@ -20,7 +20,7 @@ from gpuiris.formats.sources import Chunk, Source
 from gpuiris.gallery import Gallery
 
 MAX_IN_MEMORY = 2_000_000
-# Where open-iris failed on every capture, nothing gives a geometry. Their empty masks get its own.
+# Where open-iris failed on every capture, nothing else gives the empty masks a geometry.
 FALLBACK_GEOMETRY = Geometry(64, 256)
 
 
@@ -174,6 +174,6 @@ def read_records(
     if intake.skipped:
         records = records[records.templates.valid_bits > 0]
     sample = records.templates[:: len(records) // SAMPLE + 1]
-    if cause := mask_fault(sample) or code_fault(sample, records.templates[:SAMPLE]):
-        log.warning(f"The results may be wrong, because {cause}.")
+    if fault := mask_fault(sample) or code_fault(sample, records.templates[:SAMPLE]):
+        log.warning(f"The results may be wrong, because {fault}.")
     return records

@@ -202,6 +202,17 @@ def test_artefacts_are_no_wrong_layout(artefact, gallery):
             assert misfits(reference, rows_of(spoiled, chosen)) == []
 
 
+def test_planes_in_another_order(tmp_path):
+    def by_part(arrays, order):  # as OSIRIS: a plane of real bits, and one of imaginary bits
+        return np.hstack([arrays["codes"][:, part::2] for part in order])
+
+    gallery = enrolled(tmp_path, by_part(synthetic(20, rows=128, columns=256), (0, 1)))
+    others = synthetic(8, rows=128, columns=256, seed=1)
+    assert misfits(gallery, by_part(others, (0, 1))) == []
+    with pytest.raises(InputError, match="halves of the rows are swapped"):
+        misfits(gallery, by_part(others, (1, 0)))
+
+
 def test_real_templates(iitd, tmp_path):
     with np.load(iitd) as file:
         arrays = {name: file[name].astype(bool) for name in ("codes", "masks")}

@@ -15,7 +15,7 @@ from gpuiris.formats.fit.layouts import likely_layouts
 from gpuiris.formats.texture import correlation, signs
 
 LAGS = (0, 1, 2, 4, 8)
-MAX_ROWS, RUN_OF_ROWS = 64, 8  # of a taller code, eight runs of eight rows are compared
+MAX_ROWS, MAX_PLANES = 64, 8  # that are compared, of a taller code
 MIN_LINK = 0.12  # a weaker correlation between two rows is left out of the gallery's pattern
 MIN_BY_ROW = 0.8  # a smaller pattern is the trend from ring to ring, which varies with the camera
 BATCH_GAIN, RECORD_GAIN = 0.2, 0.4  # of retention, by which undoing a layout proves it
@@ -57,8 +57,10 @@ def _without_artefacts(sample: Templates) -> Array:
 def _compared_rows(rows: int) -> Array:
     if rows <= MAX_ROWS:
         return np.arange(rows)
-    starts = np.linspace(0, rows - RUN_OF_ROWS, MAX_ROWS // RUN_OF_ROWS).astype(int)
-    return np.asarray(starts[:, None] + np.arange(RUN_OF_ROWS)).ravel()
+    # OSIRIS stacks planes of 64 rows and HDBIF of 48. Take the same run of rows from each.
+    plane = next((size for size in (64, 48) if rows % size == 0), rows // MAX_PLANES)
+    starts = np.arange(rows // plane)[:MAX_PLANES] * plane
+    return np.asarray(starts[:, None] + np.arange(MAX_ROWS // len(starts))).ravel()
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,10 @@ class UsualMasks:
         return float((self._shape * mean).mean() / (self._shape.std() * mean.std()))
 
     def are_inverted(self, batch: Templates) -> bool:
+        mean = _mean_mask(batch)
+        is_small = mean.mean() < 0.45 and mean.std() > 0
+        if self.has_shape and is_small and len(batch) > 1 and self._likeness(mean) < -0.6:
+            return True
         return 2 * len(self.inverted_rows(batch)) > len(batch)
 
     def wrong_layout(self, sample: Templates) -> str | None:

@@ -11,7 +11,7 @@ from gpuiris.formats.tools.base import Format, Template
 
 VARIABLES = ("template", "mask")
 CACHE_ENDING = "-houghpara.mat"  # the circles that it found in an image
-MAX_WIDTH = 2048  # its own is 480; a far wider matrix is a list of flattened templates
+MAX_WIDTH = 2048  # Masek uses 480; a far wider matrix is a list of flattened templates
 
 
 def _separate_parts(name: str, bits: Array) -> Array:
