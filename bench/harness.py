@@ -64,7 +64,7 @@ def command(*arguments: Any, environment: dict[str, str] | None = None) -> Timin
 
 
 def real_data(
-    description: str | None, results: str
+    description: str | None, results: str, splices: bool = True
 ) -> tuple["Record", list[Path], Callable[..., Any]]:
     """From the command line: the record, the real files, and the function that splices them."""
     parser = argparse.ArgumentParser(description=description)
@@ -72,7 +72,7 @@ def real_data(
     parser.add_argument("--splicer", type=Path, help="the script that makes their distractors")
     parser.add_argument("--output", type=Path, default=RESULTS / results)
     arguments = parser.parse_args()
-    if arguments.real and not arguments.splicer:
+    if splices and arguments.real and not arguments.splicer:
         parser.error("--real needs --splicer")
 
     def splice(real: Any, count: int, seed: int) -> Any:

@@ -1,15 +1,19 @@
 // Placed before every kernel file. NVRTC has no standard headers, so nothing is included.
 //
-// A template on the device is a row of `words` 32-bit words in each of two arrays, codes and
-// masks: its packed bytes, then zeros up to a multiple of 16 words. Offsets are 64-bit, since
-// a 32-bit byte offset overflows below a million templates.
+// Templates on the device are two arrays, codes and masks, of u32 [templates][rows][row_words]. A
+// row holds its packed bytes as they are stored, the first column in the top bit of the first
+// byte, and then zeros. Offsets are 64-bit, since 32 bits overflow below a million templates.
+//
+// The operands of a product are *tiled*: [tile][chunk][line], where a line is a query or a gallery
+// row and a chunk is 16 of its bytes. Any run of a tile's chunks is then one contiguous copy.
 
 typedef unsigned char u8;
 typedef unsigned int u32;
 typedef long long i64;
+typedef unsigned long long u64;
 
-constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
-[[maybe_unused]] constexpr int LEVELS = 8;  // as in backends/protocol.py
+[[maybe_unused]] constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
+[[maybe_unused]] constexpr int TILE_ROWS = 128;  // gallery rows in a tile
 
 struct alignas(16) Words4 {
   u32 word[4];
@@ -24,9 +28,52 @@ __device__ __forceinline__ T least(T a, T b) {
   return a < b ? a : b;
 }
 
+template <class T>
+__device__ __forceinline__ T most(T a, T b) {
+  return a > b ? a : b;
+}
+
+// Positive if a pair with these counts may reach a min key. `fraction` is that key as a plain
+// fraction, lowered by more than these floats can be off. With no valid bit the result is zero.
+__device__ __forceinline__ float surplus(float differing, float valid, bool normalised, float fraction) {
+  const float agreement = valid - 2 * differing;
+  return agreement * (normalised ? fabsf(agreement) : 1.0f) - fraction * valid;
+}
+
+// What a product lists: (query, row) pairs in one part of `found` for each of its blocks.
+// counts[part] is the true number, even beyond the part's capacity.
+struct Survivors {
+  const uint2* pairs;
+  int count, block, blocks;  // this is block `block` of the `blocks` that share the part
+
+  __device__ Survivors(const uint2* found, const int* counts, int parts, int capacity)
+      : pairs(found + (i64)(blockIdx.x % parts) * capacity),
+        count(counts[blockIdx.x % parts]),
+        block(blockIdx.x / parts),
+        blocks(gridDim.x / parts) {}
+};
+
+// What a queued call gives the host: entries of WIDTH ints, in any order, of which the first names
+// the step that wrote it. tally[0] counts them. tally[1 + step] is set if a list overflowed in that
+// step, and the host then runs the step again in smaller pieces.
+template <int WIDTH>
+struct Results {
+  int *entries, capacity, *tally, step;
+
+  __device__ void overflowed() const { tally[1 + step] = 1; }
+  __device__ void append(const int (&values)[WIDTH - 1]) const {
+    // Reading first keeps the count from growing without bound.
+    const int slot = *(volatile int*)tally < capacity ? atomicAdd(tally, 1) : capacity;
+    if (slot >= capacity) return overflowed();
+    entries[(i64)slot * WIDTH] = step;
+#pragma unroll
+    for (int i = 1; i < WIDTH; i++) entries[(i64)slot * WIDTH + i] = values[i - 1];
+  }
+};
+
 // Every lane must call, and every lane gets the sum.
 __device__ __forceinline__ int warp_sum(int value) {
-#if __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800 || defined(EMULATED)
   return __reduce_add_sync(WHOLE_WARP, value);
 #else
 #pragma unroll
@@ -37,10 +84,8 @@ __device__ __forceinline__ int warp_sum(int value) {
 
 // Inline PTX. The tests' emulator brings its own version of each.
 #ifndef EMULATED
-__device__ __forceinline__ u32* shared_memory() {
-  extern __shared__ __align__(16) u32 dynamic_words[];
-  return dynamic_words;
-}
+extern __shared__ __align__(128) u32 dynamic_words[];
+__device__ __forceinline__ u32* shared_memory() { return dynamic_words; }
 
 // Starts a 16-byte copy to shared memory, which is complete after `wait_for_copies`.
 __device__ __forceinline__ void start_copy(u32* target, const u32* source) {
@@ -67,7 +112,7 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
-#if TENSOR
+#if defined(TENSOR) && TENSOR
 // Lane 8j + r names row r of matrix j. Lane l receives word l % 4 of row l / 4 of each matrix.
 __device__ __forceinline__ void load_matrices(u32 (&out)[4], const u32* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -12,7 +12,7 @@ extern "C" __global__ void bloom_transform(const u8* codes, const u8* masks, int
                                            int columns, const int* bands, int band_count, int height, int width,
                                            int extremes, const int* shifts, int shift_count, int words, int filters,
                                            u32* nodes) {
-  const int blocks = (columns + width - 1) / width, row_bytes = (columns + 7) / 8;
+  const int blocks = (columns + width - 1) / width, row_bytes = (columns + 31) / 32 * 4;
   const i64 node = thread_number() / filters;
   const int filter = thread_number() % filters;
   if (node >= (i64)templates * shift_count || filter >= band_count * blocks) return;
@@ -129,6 +129,12 @@ extern "C" __global__ void select_roots(const int* scores, const int* weights, i
     }
     ties_left -= __popc(ties), written += __popc(taken);
   }
+}
+
+// In place of select_roots, where every tree is descended and no root is compared.
+extern "C" __global__ void select_all_trees(int descents, int trees, int* selected) {
+  const i64 descent = thread_number(), plane = descents;
+  if (descent < descents) selected[descent] = descent % trees, selected[plane + descent] = 0, selected[2 * plane + descent] = -1;
 }
 
 // One warp makes one descent through nodes [trees][2 * leaves - 2], from selected [3][descents] to

@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -23,52 +24,59 @@ def need(present, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
-def emulated(architecture, tile=None, **options):
+def _on_route(device, route):
+    """A CUDA backend that takes `route` wherever that is possible."""
+    from gpuiris.backends.cuda import CudaBackend
+    from gpuiris.backends.cuda.routes import KINDS, possible_routes
+
+    served = [kind for kind in KINDS if route in possible_routes(device.architecture, kind)]
+    return CudaBackend(device, {kind: {route: 5e15} for kind in served})
+
+
+def emulated(route="wgmma", **options):
     from emulator import EmulatedCupy
 
-    from gpuiris.backends.cuda import CudaBackend
-    from gpuiris.backends.cuda.launch import Device
+    from gpuiris.backends.cuda.device import Device
 
     need(shutil.which("g++"), "g++ to build the CUDA emulator")
-    return CudaBackend(Device(EmulatedCupy(architecture, **options), tile))
+    architecture = {"wgmma": 90, "mma.sync": 86, "__popc": 75}[route]
+    return _on_route(Device(EmulatedCupy(architecture, **options)), route)
 
 
-def real_gpu(tile=None):
+def real_gpu(route=None):
     from gpuiris.backends import attempt
-    from gpuiris.backends.cuda import CudaBackend
-    from gpuiris.backends.cuda.launch import Device
+    from gpuiris.backends.cuda.device import Device
 
     backend = attempt("cuda")
     if isinstance(backend, str):
         (pytest.fail if os.environ.get("GPUIRIS_NEED_GPU") else pytest.skip)(f"no GPU: {backend}")
-    return backend if tile is None else CudaBackend(Device(backend.device.cupy, tile))
+    return _on_route(Device(backend.device.cupy), route)
 
 
-def _make(name):
+@cache
+def make_backend(name):
     from gpuiris.backends import choose
-    from gpuiris.backends.cuda.tiles import Tile
 
-    return {
-        "emulated-tensor": lambda: emulated(90, backwards=True),
-        "emulated-popc": lambda: emulated(75),
-        "gpu": real_gpu,
-        "gpu-popc": lambda: real_gpu(Tile(tensor=False)),
-    }.get(name, lambda: choose(name)[0])()
+    kind, _, route = name.partition("-")
+    if kind == "emulated":
+        return emulated(route, backwards=route == "mma.sync")
+    return real_gpu(route) if kind == "gpu" else choose(name)[0]
 
 
-CUDA = ["emulated-tensor", "emulated-popc"]
-CUDA += [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-popc")]
+def _cuda_backends(*routes):
+    real = [pytest.param(f"gpu-{route}", marks=pytest.mark.gpu) for route in routes]
+    return [f"emulated-{route}" for route in routes] + real
 
 
-@pytest.fixture(scope="session", params=["numpy", "cpu", *CUDA])
+@pytest.fixture(scope="session", params=["numpy", "cpu", *_cuda_backends("wgmma")])
 def backend(request):
-    return _make(request.param)
+    return make_backend(request.param)
 
 
-@pytest.fixture(params=CUDA)
+@pytest.fixture(scope="session", params=_cuda_backends("wgmma", "mma.sync", "__popc"))
 def cuda(request):
-    made = _make(request.param)
-    return type(made)(made.device)
+    """The CUDA backend on each of its routes."""
+    return make_backend(request.param)
 
 
 @pytest.fixture

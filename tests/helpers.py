@@ -25,6 +25,22 @@ def people(count, **options):
     return arrays
 
 
+def bits(seed, count, rows, columns):
+    """Codes and masks with ties: relatives, copies, periodic codes, and empty and full masks."""
+    random, shape = np.random.default_rng(seed), (count, rows, columns)
+    flips = random.choice([0.05, 0.2, 0.5], (count, 1, 1))
+    codes = (random.random(shape) < flips).cumsum(axis=-1) % 2 == 1
+    masks = random.random(shape) < random.choice([0, 0.05, 0.6, 0.9, 1, 1], (count, 1, 1))
+    for row in range(1, count):
+        kind = random.integers(6)
+        if kind == 0:
+            codes[row] = np.arange(columns) // 2 % 2 == random.integers(2)
+        elif kind < 3:
+            noise = random.random((rows, columns)) < 0.25 * (kind - 1)
+            codes[row] = np.roll(codes[random.integers(row)], random.integers(-5, 6), -1) ^ noise
+    return codes, masks
+
+
 def part(arrays, rows):
     return {name: array[rows] for name, array in arrays.items()}
 

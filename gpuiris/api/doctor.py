@@ -17,7 +17,7 @@ def doctor() -> dict[str, tuple[bool, str]]:
             report[name] = (False, str(error))
             continue
         if not isinstance(backend, str):
-            report[name] = (True, backend.description)
+            report[name] = (True, backend.details)
         elif name == "cuda":
             report[name] = (False, f"{backend}; {installation_advice()}")
         else:

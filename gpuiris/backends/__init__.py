@@ -11,14 +11,16 @@ from gpuiris.core.errors import BackendError, FaultyKernelError
 def _cuda() -> Backend:
     cupy = import_cupy()
     from gpuiris.backends.cuda import CudaBackend, selfcheck
-    from gpuiris.backends.cuda.launch import Device
+    from gpuiris.backends.cuda.device import Device
+    from gpuiris.backends.cuda.trials import remembered_outcomes
 
-    backend = CudaBackend(Device(cupy))
-    # A missing compiler or a card that it cannot serve shows only now.
-    backend.device.launch("pairs.list_marks", 0)
-    if kernel := selfcheck.first_fault(backend):
+    device = Device(cupy)
+    # A missing compiler, or a card that it cannot serve, shows only now.
+    device.launch("forest.select_all_trees", 1, 1, 1, device.empty(3, "int32"))
+    backend = CudaBackend(device, remembered_outcomes(device))
+    if search := selfcheck.first_fault(backend):
         raise FaultyKernelError(
-            f"The CUDA kernel {kernel} gives wrong results on {backend.description}. "
+            f"The CUDA kernels of `{search}` give wrong results on {backend.description}. "
             "Use --backend cpu, and report this with the output of `gpuiris doctor`."
         )
     return backend

@@ -50,14 +50,30 @@ def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="gpuiris-kernels-")
 
 
+def cupy_cache_folder() -> str:
+    """Where CuPy keeps compiled kernels, or a temporary folder if that cannot be written."""
+    if "CUPY_CACHE_DIR" in os.environ:
+        return os.environ["CUPY_CACHE_DIR"]
+    usual = Path(os.path.expanduser("~/.cupy/kernel_cache"))  # noqa: PTH111 (there may be no home)
+    existing = next(folder for folder in (usual, *usual.parents) if os.access(folder, os.F_OK))
+    if usual.is_absolute() and os.access(existing, os.W_OK):
+        return str(usual)
+    return os.environ.setdefault("CUPY_CACHE_DIR", _temporary_cache().name)
+
+
 def import_cupy() -> Any:
-    """CuPy, with a cache folder that it can write to. It creates that folder on import."""
-    if "CUPY_CACHE_DIR" not in os.environ:
-        usual = Path(os.path.expanduser("~/.cupy/kernel_cache"))  # noqa: PTH111 (may have no home)
-        existing = next(folder for folder in (usual, *usual.parents) if os.access(folder, os.F_OK))
-        if not usual.is_absolute() or not os.access(existing, os.W_OK):
-            os.environ["CUPY_CACHE_DIR"] = _temporary_cache().name
+    cupy_cache_folder()  # CuPy creates that folder when it is imported
     try:
         return import_module("cupy")
     except ModuleNotFoundError:
         raise BackendError("CuPy is not installed") from None
+
+
+def visible_gpus() -> list[str]:
+    """Values for `CUDA_VISIBLE_DEVICES`, one for each GPU. Counting them starts no context."""
+    try:
+        count = import_cupy().cuda.runtime.getDeviceCount()
+    except Exception:  # CuPy is missing, or has no driver
+        return []
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(gpu) for gpu in range(count)]

@@ -1,12 +1,20 @@
-"""The array primitives that every backend offers, with identical results.
+"""What every backend offers, with identical results.
 
-Arrays passed in must never change: a backend may keep a copy, on a device or in another layout,
-for as long as the array lives. Rows that a call does not name are never used.
+A search prepares a batch of probes once, and queues it against blocks of the gallery. The call
+may return before the work is done, so the caller can queue the next batch before it collects
+this one. A few primitives on plain arrays serve calibration, tuning and indexing.
+
+Arrays that are passed in must not change while a batch or a block holds them.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
+from gpuiris.backends.blocks import Block
+from gpuiris.backends.sketches import Screen, Sketches, SketchShape
 from gpuiris.core.scores import Hits, Scoring
 from gpuiris.core.templates import Array, Geometry, Templates
 
@@ -14,10 +22,8 @@ SIMILARITY_SCALE = 1 << 17
 FULL_WEIGHT = 1 << 15
 FILTER_GROUP = 16
 UNKNOWN_SIMILARITY, NEVER = -1, (1 << 31) - 1  # similarities
-
-LEVELS = 8
-MAX_CHOSEN_BITS = 2047
-GRID_ALIGNMENT = 64
+NO_STOP = 1 << 62
+UNREACHABLE_KEY = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -73,21 +79,150 @@ class Descent(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Patterns:
-    """Probes laid on a grid, as uint8 (Q, a multiple of `GRID_ALIGNMENT`): their `codes`, and the
-    bits that each stage compares. `first` has at most `MAX_CHOSEN_BITS` in a row.
+class ForestSearch:
+    """A search of each part's forest, whose index holds `roots`, `nodes` and `weights`.
 
-    Patterns 2i and 2i + 1 are a *couple*. What both compare in stage one may be counted only once.
+    The probes' filters are made from `templates` at `shifts`. Of the trees that hold records
+    below a probe's stop, the best `descended(trees)` are descended by `rule`.
     """
 
-    codes: Array
-    first: Array
-    second: Array
+    templates: Templates
+    shape: FilterShape
+    shifts: Array
+    leaves: int
+    rule: Descent
+    descended: Callable[[int], int]
+
+    def compares_roots(self, trees: int) -> bool:
+        """False where neither the choice of trees and shifts nor the descent needs the roots."""
+        return self.descended(trees) < trees or len(self.shifts) > 1 or self.rule.quick
+
+
+class MirroredScoring(Scoring):
+    """For pairs whose probe and gallery record will be exchanged afterwards.
+
+    That negates every shift and changes no score. So +1 must win a tie against -1 here.
+    """
+
+    @property
+    def shifts(self) -> Array:
+        return -super().shifts
+
+
+def mirrored(scoring: Scoring) -> Scoring:
+    kind = Scoring if isinstance(scoring, MirroredScoring) else MirroredScoring
+    return kind(scoring.geometry, scoring.max_shift, scoring.normalised)
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Probes, and what is wanted for each.
+
+    A pair is wanted if its rank key reaches the probe's entry in `min_keys`, and the gallery
+    record's number is below its entry in `stops`. Both are int64, and the stops never fall from
+    one probe to the next. With `top`, pairs outside a probe's best `top` may be left out, unless
+    they reach `kept_key`.
+
+    `origin` is a block that holds the probes, and the row of the first. A backend that has that
+    block resident need not be sent them again.
+    """
+
+    probes: Templates
+    scoring: Scoring
+    min_keys: Array
+    stops: Array
+    top: int | None = None
+    kept_key: int = UNREACHABLE_KEY
+    origin: tuple[Block, int] | None = None
+
+    @classmethod
+    def of(cls, probes: Templates, scoring: Scoring, min_keys: Array) -> "Request":
+        return cls(probes, scoring, min_keys, np.full(len(probes), NO_STOP))
+
+    def only(self, probes: Array) -> "Request":
+        """The same for a few of the probes, given in rising order."""
+        subset = (self.probes[probes], self.scoring, self.min_keys[probes], self.stops[probes])
+        return Request(*subset, self.top, self.kept_key)
+
+    def rows_met(self, first: int, rows: int) -> Array:
+        """How many of `rows` records, numbered from `first`, each probe is searched against."""
+        met: Array = np.clip(self.stops - first, 0, rows)
+        return met
+
+    def runs(self, first: int, rows: int) -> list[tuple[slice, int]]:
+        """Each run of probes that meets the same number of those records, and that number."""
+        met = self.rows_met(first, rows)
+        edges = [*np.flatnonzero(np.diff(met, prepend=0)).tolist(), len(met)]
+        return [(slice(*edges[i : i + 2]), int(met[edges[i]])) for i in range(len(edges) - 1)]
+
+
+class Found(NamedTuple):
+    """Each pair once, in any order, with the gallery record's number as `hits.gallery`.
+
+    `scored` counts each probe's exactly scored candidates, and `compared` its comparisons with
+    nodes of a forest. A scan counts neither.
+    """
+
+    hits: Hits
+    scored: Array | int = 0
+    compared: Array | int = 0
+
+
+Queued: TypeAlias = Callable[[], Found]  # waits for the result
+
+
+class Batch(Protocol):
+    """A request's probes, prepared on a backend. Blocks are given in the order of enrolment."""
+
+    def as_block(self) -> Block:
+        """The probes as a gallery, numbered from zero, for another batch to search."""
+
+    def scan(self, blocks: Sequence[Block]) -> Queued:
+        """Every wanted pair."""
+
+    def screen(self, blocks: Sequence[Block], screen: Screen) -> Queued:
+        """The wanted pairs among those that pass both stages of the screen."""
+
+    def search_forests(self, blocks: Sequence[Block], search: ForestSearch) -> Queued:
+        """The wanted pairs among the leaves that the descents reach."""
+
+    def score(self, blocks: Sequence[Block], pairs: Array) -> Hits:
+        """Those of `pairs` that reach their min key, whatever the stops.
+
+        `pairs` is (2, count): probes, best in order, and the numbers of records in the blocks.
+        """
+
+
+class Capacity(NamedTuple):
+    """How to cut work up for a backend. It never changes a result.
+
+    An exhaustive search compares very roughly `bits_per_second`, and `queue_depth` batches may be
+    queued behind the one that is being collected. On a device, a batch's probes may take up to
+    `batch_bytes`, a block's templates `block_bytes`, and all resident blocks `resident_bytes`.
+    """
+
+    bits_per_second: float
+    queue_depth: int = 0
+    batch_bytes: int = 0
+    block_bytes: int = 1 << 40
+    resident_bytes: int = 0
 
 
 class Backend(Protocol):
     name: str
-    description: str
+
+    @property
+    def description(self) -> str:
+        """What it runs on, in a few words."""
+
+    @property
+    def details(self) -> str:
+        """The description, and whatever more `doctor` should show."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def prepare(self, request: Request) -> Batch: ...
 
     def scan(
         self, probes: Templates, gallery: Templates, rows: slice, scoring: Scoring, min_keys: Array
@@ -102,13 +237,10 @@ class Backend(Protocol):
     ) -> Hits:
         """As `scan`, for `pairs`: (2, count) probe and gallery rows, best grouped by probe."""
 
-    def screen(self, patterns: Patterns, grid: Array, levels: Array, cuts: Array) -> Array:
-        """The int32 (3, count) pattern, grid row and second count of each pair that passes.
-
-        A stage counts its bits that differ, and passes up to `cuts[stage, pattern, level]`, int32
-        from -1 up. `levels` is uint8 below `LEVELS`, one for each of the rows to screen, which are
-        the first of `grid`. The pairs come in any order.
-        """
+    def sketch(
+        self, templates: Templates, shape: SketchShape, shifts: Array, query: bool
+    ) -> Sketches:
+        """Of the templates rotated by each shift, as queries or as gallery rows."""
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         """The nodes (N, len(shifts), *node_shape) of the templates rotated by each shift."""

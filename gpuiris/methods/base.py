@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from gpuiris.backends.protocol import Backend
+from gpuiris.backends.blocks import Block, Part
+from gpuiris.backends.protocol import Backend, Batch, Request
 from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring
 from gpuiris.core.templates import Array, Templates
 from gpuiris.gallery import Gallery, Segment
 from gpuiris.gallery.store import Store
 
 Options: TypeAlias = Mapping[str, float]
+QueuedHits: TypeAlias = Callable[[], Hits]  # waits for the hits
 
 
 @dataclass(frozen=True)
@@ -46,82 +48,67 @@ class Goal:
 
 @dataclass
 class ProbeBatch:
-    """A batch of probes on its way through the segments.
+    """A batch of probes on its way through the gallery.
 
-    `min_keys` is the least rank key wanted of each probe. `enrolled_at` is the first probe's
-    enrolment
-    number where the probes are a run of the gallery's own records. `work` counts what is spent,
-    and `spent_bits` each probe's bit comparisons.
+    If the probes are `enrolled`, they are the gallery's own records, and `request.stops` holds
+    their enrolment numbers. With `unindexed_apart`, another batch takes the probes that the index
+    cannot serve. `work` counts what is spent, and `spent_bits` each probe's bit comparisons.
     """
 
     gallery: Gallery
     backend: Backend
     goal: Goal
-    probes: Templates
-    min_keys: Array
-    enrolled_at: int | None = None
+    request: Request
+    enrolled: bool = False
+    unindexed_apart: bool = False
     work: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
+        self.probes = self.request.probes
         self.spent_bits = np.zeros(len(self.probes), np.int64)
+
+    @cached_property
+    def prepared(self) -> Batch:
+        return self.backend.prepare(self.request)
+
+    def rows_met(self, blocks: Sequence[Block]) -> Array:
+        """How many of the blocks' records each probe is searched against."""
+        met = np.zeros(len(self.probes), np.int64)
+        for block in blocks:
+            met += self.request.rows_met(block.first, len(block))
+        return met
 
     def spend(self, kind: str, counts: Array | int, bits: Array | int) -> None:
         """Record comparisons of a `kind`, of so many `bits`. Each is one number or one a probe."""
         each = np.broadcast_to(counts, len(self.probes)).astype(np.int64)
         self.spent_bits += each * bits
         self.work[kind] += int(each.sum())
-        self.work["bit_comparisons"] += int((each * bits).sum())
+        self.work["bit_comparisons"] += int((each * bits).sum(dtype=np.float64))
 
-    def _count_scored(self, probes: Array, rows: int = 1) -> None:
-        scoring, counts = self.goal.scoring, np.bincount(probes, minlength=len(self.probes))
-        self.spend("scored_pairs", counts * rows, len(scoring.shifts) * scoring.geometry.bits)
+    def spend_on_scores(self, counts: Array | int) -> None:
+        scoring = self.goal.scoring
+        self.spend("scored_pairs", counts, len(scoring.shifts) * scoring.geometry.bits)
 
-    def score(self, segment: Segment, probes: Array, rows: Array) -> Hits:
+    def score(self, blocks: Sequence[Block], probes: Array, numbers: Array) -> Hits:
         """Score candidates exactly, once each however often they are listed."""
-        keys = np.sort(probes.astype(np.int64) * len(segment) + rows)
-        pairs = np.array(np.divmod(keys[np.diff(keys, prepend=-1) > 0], len(segment)))
-        self._count_scored(pairs[0])
-        gallery = segment.templates(pairs[1])
-        return self.backend.score_pairs(
-            self.probes, gallery, pairs, self.goal.scoring, self.min_keys
-        )
+        width = self.gallery.end
+        keys = np.sort(probes.astype(np.int64) * width + numbers)
+        pairs = np.array(np.divmod(keys[np.diff(keys, prepend=-1) > 0], width))
+        self.spend_on_scores(np.bincount(pairs[0], minlength=len(self.probes)))
+        return self.prepared.score(blocks, pairs)
 
-    def scan(self, gallery: Templates, rows: int, which: Array | None = None) -> Hits:
-        """Search the first `rows` templates exactly, with all the probes or with `which`."""
-        if which is not None and len(which) == len(self.probes):
-            which = None
-        probes, min_keys = (
-            (self.probes, self.min_keys)
-            if which is None
-            else (self.probes[which], self.min_keys[which])
-        )
-        self._count_scored(np.arange(len(probes)) if which is None else which, rows)
-        scoring, top = self.goal.scoring, self.goal.top
-        # Each probe's K-th best so far is the min_key for the next stretch, which is much longer.
-        start, stop = 0, min(rows, 4 * top) if top and (min_keys == NO_MIN_KEY).any() else rows
-        hits = Hits.join([])
-        while start < rows and len(probes):
-            hits = Hits.join(
-                [hits, self.backend.scan(probes, gallery, slice(start, stop), scoring, min_keys)]
-            )
-            if top:
-                hits = hits.ranked(scoring, top)
-                min_keys = raised_min_keys(min_keys, hits, scoring, top)
-            start, stop = stop, min(rows, 8 * stop)
-        return hits if which is None else hits.renumbered(probes=which)
-
-    def scan_rows(self, segment: Segment, rows: Array, which: Array) -> Hits:
-        """Search these rows of a segment exactly, with the probes `which`."""
-        hits = self.scan(segment.templates(rows)[rows], len(rows), which)
-        return hits.renumbered(gallery=rows)
-
-
-def raised_min_keys(min_keys: Array, ranked: Hits, scoring: Scoring, top: int) -> Array:
-    """The keys that a later record needs to enter the top. In a tie the earlier record stays."""
-    last = ranked[ranked.ranks() == top]
-    min_keys = min_keys.copy()
-    min_keys[last.probe] = np.maximum(min_keys[last.probe], last.rank_key(scoring) + 1)
-    return min_keys
+    def scan(self, blocks: Sequence[Block], which: Array | None = None) -> QueuedHits:
+        """Search the blocks exactly, with all the probes or with those of the indexes `which`."""
+        met = self.rows_met(blocks)
+        if which is None or len(which) == len(self.probes):
+            self.spend_on_scores(met)
+            everyone = self.prepared.scan(blocks)
+            return lambda: everyone().hits
+        if not len(which):
+            return lambda: Hits.join([])
+        self.spend_on_scores(np.bincount(which, minlength=len(met)) * met)
+        queued = self.backend.prepare(self.request.only(which)).scan(blocks)
+        return lambda: queued().hits.renumbered(probes=which)
 
 
 @dataclass(frozen=True)
@@ -131,6 +118,8 @@ class Method:
     name: ClassVar[str]
     indexed: ClassVar[bool] = True
     options: ClassVar[Mapping[str, tuple[float, float]]] = {}  # the least and most of each
+    usual_speedup: ClassVar[float] = 1  # over exhaustive search, for sizing tasks
+    queued: ClassVar[bool] = True  # whether a device does the search, and so wants large batches
 
     @property
     def exact(self) -> bool:
@@ -140,6 +129,13 @@ class Method:
     def fit(cls, gallery: Gallery, backend: Backend, goal: Goal, options: Options) -> Self:
         """Take what `options` leaves open from the gallery."""
         return cls()
+
+    @classmethod
+    def restore(
+        cls, fields: Mapping[str, Any], gallery: Gallery, backend: Backend, goal: Goal
+    ) -> Self:
+        """The method whose `fields` a run has recorded, in this release or an earlier one."""
+        return cls(**fields)
 
     @property
     def index_settings(self) -> Any:
@@ -151,12 +147,26 @@ class Method:
         return {}
 
     def index(self, segment: Segment, backend: Backend) -> Store:
-        return segment.index(self.name, self.index_settings, lambda own: self.build(own, backend))
+        return segment.index(
+            self.name, self.index_settings, lambda templates: self.build(templates, backend)
+        )
 
-    def prepare(self, batch: ProbeBatch) -> Any:
-        """The form of the probes that `search` takes, made once for all segments."""
-        return None
+    def block(self, gallery: Gallery, backend: Backend, parts: Sequence[Part]) -> Block:
+        """Neighbouring segments, with their indexes."""
+        index_name = repr((self.name, self.index_settings))
+        search = (gallery.manifest.content, index_name)
+        return Block(parts, search, index_name, lambda segment: self.index(segment, backend))
 
-    def search(self, batch: ProbeBatch, prepared: Any, segment: Segment, rows: int) -> Hits:
-        """Exactly scored hits among the segment's first `rows` rows, each once, in any order."""
+    def probe_bytes(self, scoring: Scoring) -> int:
+        """About how much memory a prepared probe takes beside its template."""
+        return 0
+
+    def unindexed(self, valid_bits: Array) -> Array:
+        """Which probes of these `valid_bits` the index cannot serve, so that they are searched
+        exactly. A runner may gather those of many batches into one."""
+        return np.zeros(len(valid_bits), bool)
+
+    def queue(self, batch: ProbeBatch, blocks: Sequence[Block]) -> QueuedHits:
+        """Start to search the blocks. The hits are exactly scored, each once, in any order, and
+        `hits.gallery` holds enrolment numbers. They may include records past a probe's stop."""
         raise NotImplementedError

@@ -11,13 +11,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from gpuiris.backends.blocks import Index
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.core.threads import parallel
 from gpuiris.formats.texture import correlations
 from gpuiris.gallery import Gallery
-from gpuiris.gallery.store import Store
 from gpuiris.methods.base import Goal, Options
 from gpuiris.methods.shortlist import Shortlist, stepped_shifts
 
@@ -112,7 +112,7 @@ class Beacon(Shortlist):
         }
 
     def shortlist(
-        self, probes: Templates, scoring: Scoring, index: Store
+        self, probes: Templates, scoring: Scoring, index: Index
     ) -> tuple[Array, Array | int]:
         from scipy.sparse import csr_array
 

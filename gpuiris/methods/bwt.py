@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpuiris.backends.blocks import Index
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Array, Templates, chunks, count_bits
 from gpuiris.core.threads import parallel
-from gpuiris.gallery.store import Store
 from gpuiris.methods.shortlist import Binned
 
 
@@ -90,7 +90,7 @@ class Bwt(Binned):
             "bins": (density - usual).argmax(axis=1).astype(np.uint8),
         }
 
-    def searched(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
+    def searched(self, probes: Templates, scoring: Scoring, index: Index) -> tuple[Array, int]:
         density = _shares(self._counts(probes))[..., index.read("pattern")[0]] - index.read("usual")
         ranks = np.argsort(-density, axis=1, kind="stable").argsort(axis=1)
         return ranks < math.ceil(round(self.share * density.shape[1], 9)), scoring.geometry.bits

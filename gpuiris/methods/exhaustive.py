@@ -1,11 +1,10 @@
 """Every pair, exactly."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from gpuiris.core.scores import Hits
-from gpuiris.gallery import Segment
-from gpuiris.methods.base import Method, ProbeBatch
+from gpuiris.backends.blocks import Block
+from gpuiris.methods.base import Method, ProbeBatch, QueuedHits
 
 
 @dataclass(frozen=True)
@@ -17,5 +16,5 @@ class Exhaustive(Method):
     def exact(self) -> bool:
         return True
 
-    def search(self, batch: ProbeBatch, prepared: Any, segment: Segment, rows: int) -> Hits:
-        return batch.scan(segment.templates(slice(rows)), rows)
+    def queue(self, batch: ProbeBatch, blocks: Sequence[Block]) -> QueuedHits:
+        return batch.scan(blocks)

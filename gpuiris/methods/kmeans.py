@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpuiris.backends.blocks import Index
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Array, Templates
-from gpuiris.gallery.store import Store
 from gpuiris.methods.shortlist import (
     Binned,
     block_width,
@@ -65,7 +65,7 @@ class Kmeans(Binned):
         )
         return {"centroids": to_unit(means), "bins": labels.astype(np.int16)}
 
-    def searched(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
+    def searched(self, probes: Templates, scoring: Scoring, index: Index) -> tuple[Array, int]:
         centroids = index.read("centroids")
         shifts = stepped_shifts(scoring, max(1, block_width(scoring.geometry) // 2))
         apart = np.min(

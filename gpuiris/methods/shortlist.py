@@ -1,20 +1,20 @@
 """What the indexes that only draw up a shortlist have in common."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from gpuiris.backends.blocks import Block, Index, one_by_one
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.scores import Hits, Scoring
 from gpuiris.core.templates import Array, Geometry, Templates, chunks
 from gpuiris.core.threads import parallel
-from gpuiris.gallery import Gallery, Segment
-from gpuiris.gallery.store import Store
-from gpuiris.methods.base import Goal, Method, Options, ProbeBatch
+from gpuiris.gallery import Gallery
+from gpuiris.methods.base import Goal, Method, Options, ProbeBatch, QueuedHits
 
 HELD_PAIRS = 1 << 23
 MAX_FEATURES = 2048
@@ -91,6 +91,7 @@ def _threads() -> Any:
 class Shortlist(Method):
     """The option `parameter` trades hit rate against penetration. `widest` lists every row."""
 
+    queued = False
     parameter: ClassVar[str]
     widest: ClassVar[float]
 
@@ -99,19 +100,26 @@ class Shortlist(Method):
         return cls(**options)
 
     def shortlist(
-        self, probes: Templates, scoring: Scoring, index: Store
+        self, probes: Templates, scoring: Scoring, index: Index
     ) -> tuple[Array, Array | int]:
         """Bool (probes, the index's rows); and the bits of the index that each probe read."""
         raise NotImplementedError
 
-    def search(self, batch: ProbeBatch, prepared: None, segment: Segment, rows: int) -> Hits:
-        index, found = self.index(segment, batch.backend), []
-        read = np.zeros(len(batch.probes), np.int64)
+    def queue(self, batch: ProbeBatch, blocks: Sequence[Block]) -> QueuedHits:
+        found = [self.search(batch, segment) for segment in one_by_one(blocks)]
+        return lambda: Hits.join(found)
+
+    def search(self, batch: ProbeBatch, segment: Block) -> Hits:
+        """The hits in a block of one segment."""
+        index, found = segment.index_of(segment.parts[0]), []
+        read, met = np.zeros(len(batch.probes), np.int64), batch.rows_met([segment])
         for chunk in chunks(len(batch.probes), min(256, max(1, HELD_PAIRS // len(segment)))):
             listed, read[chunk] = self.shortlist(batch.probes[chunk], batch.goal.scoring, index)
-            probes, candidates = np.nonzero(listed[:, :rows])
-            found.append(batch.score(segment, probes + chunk.start, candidates))
-        batch.spend("lookups", 1, read)
+            probes, rows = np.nonzero(listed[:, : len(segment)])
+            probes += chunk.start
+            wanted = rows < met[probes]
+            found.append(batch.score([segment], probes[wanted], rows[wanted] + segment.first))
+        batch.spend("lookups", met > 0, read)
         return Hits.join(found)
 
 
@@ -122,20 +130,28 @@ class Binned(Shortlist):
     A bin's probes all meet all its rows, which a scan does several times faster than a list.
     """
 
-    def searched(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
+    def searched(self, probes: Templates, scoring: Scoring, index: Index) -> tuple[Array, int]:
         """As `shortlist`, with bins in place of rows."""
         raise NotImplementedError
 
-    def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, int]:
+    def shortlist(self, probes: Templates, scoring: Scoring, index: Index) -> tuple[Array, int]:
         searched, read = self.searched(probes, scoring, index)
         return searched[:, index.read("bins")], read
 
-    def search(self, batch: ProbeBatch, prepared: None, segment: Segment, rows: int) -> Hits:
-        index, found = self.index(segment, batch.backend), []
+    def search(self, batch: ProbeBatch, segment: Block) -> Hits:
+        part, request, found = segment.parts[0], batch.request, []
+        index, met = segment.index_of(part), batch.rows_met([segment])
         searched, read = self.searched(batch.probes, batch.goal.scoring, index)
-        batch.spend("lookups", 1, read)
-        bins = index.read("bins")[:rows]
+        batch.spend("lookups", met > 0, read)
+        bins = index.read("bins")[: met.max()]
         for number in np.flatnonzero(searched.any(axis=0)):
             members, which = np.flatnonzero(bins == number), np.flatnonzero(searched[:, number])
-            found.append(batch.scan_rows(segment, members, which))
+            members_met = np.searchsorted(members, met)
+            batch.spend_on_scores(members_met * searched[:, number])
+            if len(members):
+                in_bin = replace(request.only(which), stops=members_met[which])
+                queued = batch.backend.prepare(in_bin).scan(
+                    [Block.of(part.templates(members)[members])]
+                )
+                found.append(queued().hits.renumbered(which, members + part.first))
         return Hits.join(found)

@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpuiris.backends.blocks import Index
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Array, Geometry, Templates, chunks
-from gpuiris.gallery.store import Store
 from gpuiris.methods.shortlist import (
     Shortlist,
     block_width,
@@ -135,7 +135,7 @@ class Wavelet(Shortlist):
             "leaves": points[rows],
         }
 
-    def _residuals(self, queries: Array, sizes: list[int], index: Store) -> tuple[Array, Array]:
+    def _residuals(self, queries: Array, sizes: list[int], index: Index) -> tuple[Array, Array]:
         """The residual (queries, nodes) at each node, a level at a time; and the coefficients
         that each query reads. A residual only falls, so a pruned subtree stays pruned."""
         nodes, centroids, radii = map(index.read, ("nodes", "centroids", "radii"))
@@ -153,7 +153,7 @@ class Wavelet(Shortlist):
         )
         return residuals, (residuals > 0) @ below  # equation 12
 
-    def shortlist(self, probes: Templates, scoring: Scoring, index: Store) -> tuple[Array, Array]:
+    def shortlist(self, probes: Templates, scoring: Scoring, index: Index) -> tuple[Array, Array]:
         nodes, rows, leaves = map(index.read, ("nodes", "rows", "leaves"))
         shifts = stepped_shifts(scoring, max(1, block_width(scoring.geometry) // 2))
         queries = features(Templates.join([probes.rotated(s) for s in shifts])).astype(np.float32)

@@ -7,7 +7,7 @@ preferred worker has been replaced.
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from distributed import Client, Future, KilledWorker
 from distributed.comm.core import CommClosedError
 
+from gpuiris.backends.protocol import Capacity
 from gpuiris.core.errors import ClusterError
 from gpuiris.core.limits import check_hit_count
 from gpuiris.core.progress import duration, log
@@ -22,13 +23,13 @@ from gpuiris.core.templates import chunks
 from gpuiris.search import worker
 from gpuiris.search.local_cluster import local_client
 from gpuiris.search.roster import FETCH_SECONDS, Roster
+from gpuiris.search.runners import Advance, Outcomes, Runner
 from gpuiris.search.setup import Setup
-from gpuiris.search.tasks import Outcome, ProbeRange
+from gpuiris.search.tasks import BLOCK_SEGMENTS, Outcome, ProbeRange, task_segments
 
-TASK_SEGMENTS = 16
 TASKS_PER_WORKER = 2  # that the scheduler holds at once: one running, and the next
 BATCHES_PER_WORKER = 8  # that may be open at once, behind an unfinished one
-HOME_SEGMENTS = 4  # for each worker, from which on every segment has a home
+HOME_BLOCKS = 4  # for each worker, from which on every block has a home
 LAST_PARTS = 4  # of each of the last batches, so that the workers finish together
 MAX_LOSSES = 4  # of workers, while they hold one task
 PATIENCE_SECONDS = 600  # for the user's cluster to get workers
@@ -37,22 +38,29 @@ SILENT_SECONDS = 120  # with no task finished, before the run says so
 
 
 def share_out(
-    segments: range, total: int, workers: int, last: bool
-) -> list[tuple[range, int | None]]:
-    """Runs of segments, each with the index of its home worker, or None if any will do.
-
-    In a gallery of `total` segments that is large, segment i lives on worker i modulo their
-    number. A small gallery fits on all of them, and whoever is free takes the next batch. Only
-    its `last` few batches are split between the workers.
-    """
-    has_homes = total >= HOME_SEGMENTS * workers
-    step = workers if has_homes or last else 1
-    return [
-        (segments[home::step][chunk], home if has_homes else None)
-        for chunk in chunks(-(-len(segments) // step), TASK_SEGMENTS)
-        for home in range(step)
-        if segments[home::step][chunk]
+    segments: range, size: int, workers: int, has_homes: bool
+) -> list[tuple[list[int], int | None]]:
+    """Runs of up to `size` segments, each with the index of its home worker, or None if any will
+    do. With homes, block i lives on worker i modulo their number."""
+    homes = range(workers) if has_homes else [None]
+    shares = [
+        [segment for segment in segments if home in (None, segment // BLOCK_SEGMENTS % workers)]
+        for home in homes
     ]
+    return [
+        (share[chunk], home)
+        for chunk in chunks(max(map(len, shares)), size)
+        for home, share in zip(homes, shares, strict=True)
+        if share[chunk]
+    ]
+
+
+def needs_homes(setup: Setup, capacity: Capacity, workers: int) -> bool:
+    """A gallery that fits on every worker needs none, and whoever is free takes the next task."""
+    gallery = setup.gallery
+    if capacity.resident_bytes:
+        return 4 * gallery.end * gallery.geometry.code_bytes > capacity.resident_bytes
+    return len(gallery.manifest.segments) >= HOME_BLOCKS * BLOCK_SEGMENTS * workers
 
 
 @dataclass
@@ -69,7 +77,7 @@ class OpenBatch:
 class Task:
     batch: OpenBatch
     probes: ProbeRange
-    segments: range
+    segments: list[int]
     home: int | None
     losses: int = 0
 
@@ -78,9 +86,10 @@ class Dispatcher:
     """One pass of batches over a cluster."""
 
     def __init__(
-        self, client: Client, roster: Roster, setup: Setup, advance: Callable[[int], None]
+        self, client: Client, roster: Roster, setup: Setup, capacity: Capacity, advance: Advance
     ) -> None:
         self._client, self._roster, self._setup, self._advance = client, roster, setup, advance
+        self._capacity = capacity
         self._gallery_name = worker.GalleryName.of(setup.gallery)
         self._open: deque[OpenBatch] = deque()
         self._unsent: list[Task] = []
@@ -106,8 +115,11 @@ class Dispatcher:
 
     def _make_tasks(self, probes: ProbeRange, last: bool) -> None:
         gallery, workers = self._setup.gallery, len(self._roster.usable)
-        runs = share_out(probes.segments(gallery), len(gallery.manifest.segments), workers, last)
-        count = LAST_PARTS if last and workers > 1 and runs[0][1] is None else 1
+        setup, capacity = self._setup, self._capacity
+        has_homes = needs_homes(setup, capacity, workers)
+        size = task_segments(gallery, setup.goal, setup.method, capacity, len(probes))
+        runs = share_out(probes.segments(gallery), size, workers, has_homes)
+        count = LAST_PARTS if last and workers > 1 and not has_homes else 1
         parts = probes.parts(-(-len(probes) // count))
         batch = OpenBatch(probes, len(parts) * len(runs))
         self._open.append(batch)
@@ -172,28 +184,35 @@ class Dispatcher:
         self._unsent.insert(0, task)
 
 
-class DaskRunner:
-    def __init__(self, client: Client, setup: Setup) -> None:
+class DaskRunner(Runner):
+    def __init__(self, client: Client, setup: Setup, local: bool) -> None:
         self.client = client
-        patience = LOCAL_PATIENCE_SECONDS if setup.settings.workers else PATIENCE_SECONDS
-        self._roster = Roster(client, setup, patience)
+        self._roster = roster = Roster(
+            client, setup, LOCAL_PATIENCE_SECONDS if local else PATIENCE_SECONDS
+        )
+        # Tasks must fit the smallest of the workers that the run starts with.
+        capacities = [roster.greetings[address].capacity for address in roster.usable]
+        self._capacity = Capacity(*map(min, zip(*capacities, strict=True)))
 
     @property
     def description(self) -> str:
         return self._roster.description
 
-    def run(
-        self, setup: Setup, batches: Iterable[ProbeRange], advance: Callable[[int], None]
-    ) -> Iterator[tuple[ProbeRange, Outcome]]:
-        return Dispatcher(self.client, self._roster, setup, advance).run(batches)
+    def capacity(self, setup: Setup) -> Capacity:
+        return self._capacity
+
+    def execute(self, setup: Setup, batches: Sequence[ProbeRange], advance: Advance) -> Outcomes:
+        return Dispatcher(self.client, self._roster, setup, self._capacity, advance).run(batches)
 
 
 @contextmanager
-def dask_runner(setup: Setup) -> Iterator[DaskRunner]:
+def dask_runner(setup: Setup, workers: int | None = None) -> Iterator[DaskRunner]:
+    """On the cluster that the settings ask for, or on a local one of so many `workers`."""
     settings = setup.settings
+    workers = workers or settings.workers
     with ExitStack() as stack:
-        if settings.workers:
-            client = local_client(stack, settings.workers, settings.backend)
+        if workers:
+            client = local_client(stack, workers, settings.backend)
         else:
             try:
                 client = stack.enter_context(Client(settings.scheduler, set_as_default=False))
@@ -203,6 +222,6 @@ def dask_runner(setup: Setup) -> Iterator[DaskRunner]:
                     "and dask's TLS settings."
                 ) from None
         try:
-            yield DaskRunner(client, setup)
+            yield DaskRunner(client, setup, local=bool(workers))
         except (CancelledError, CommClosedError) as error:
             raise ClusterError(f"The cluster went away ({error}). Go on with --resume.") from None

@@ -1,30 +1,19 @@
 """A private dask cluster on this machine, with one worker for each GPU or share of the cores."""
 
 import logging
-import os
 import ssl
 import tempfile
 from contextlib import ExitStack
-from importlib import import_module
 from typing import Any
 
 import dask
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 
+from gpuiris.backends.installation import visible_gpus
 from gpuiris.core.progress import log
 from gpuiris.core.threads import usable_cores
 
 LOOPBACK = "127.0.0.1"
-
-
-def visible_gpus() -> list[str]:
-    """Values for `CUDA_VISIBLE_DEVICES`, one for each GPU. Counting them starts no context."""
-    try:
-        count = import_module("cupy").cuda.runtime.getDeviceCount()
-    except Exception:  # CuPy is missing, or has no driver
-        return []
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:count] if named else [str(gpu) for gpu in range(count)]
 
 
 def worker_environments(wanted: int, gpus: list[str], cores: int) -> list[dict[str, str]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuiris.backends.protocol import Request
 from gpuiris.core.progress import track
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates
@@ -44,10 +45,17 @@ def _plant_and_search(setup: Setup) -> dict[str, Any]:
         mates, hits = plant(segment.templates(originals)[originals], setup.backend, goal, seed)
         if not len(hits):
             continue
-        batch = ProbeBatch(
-            gallery, setup.backend, goal, mates[hits.gallery], goal.min_keys(len(hits))
+        request = Request(
+            mates[hits.gallery],
+            goal.scoring,
+            goal.min_keys(len(hits)),
+            np.full(len(hits), segment.first + rows),
         )
-        found = setup.method.search(batch, setup.method.prepare(batch), segment, rows)
+        block = setup.method.block(gallery, setup.backend, [segment])
+        # Its arrays are not the search's blocks, and should make way for those.
+        block = replace(block, search="planted mates")
+        found = setup.method.queue(ProbeBatch(gallery, setup.backend, goal, request), [block])()
+        found = found.offset(0, -segment.first)
         planted += len(hits)
         missed += len(hits) - int((found.gallery == originals[hits.probe][found.probe]).sum())
     rate = missed / planted if planted else None

@@ -1,63 +1,177 @@
 """Where tasks run: in this process, or on a dask cluster."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 
+from gpuiris.backends.installation import visible_gpus
+from gpuiris.backends.protocol import Capacity
+from gpuiris.core.limits import TooManyHitsError, check_hit_count
 from gpuiris.core.progress import log
 from gpuiris.core.scores import Hits
-from gpuiris.core.templates import Templates
+from gpuiris.core.templates import Templates, chunks
+from gpuiris.search import batching
 from gpuiris.search.indexing import build_indexes
 from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import (
     Outcome,
     ProbeRange,
+    pairs_per_second,
+    queue_search,
     ranges_of_probes,
     ranges_of_records,
-    search_segments,
+    task_segments,
 )
 
+Advance = Callable[[int], None]  # is told of pairs as they are done
+Outcomes = Iterator[tuple[ProbeRange, Outcome]]
 
-class Runner(Protocol):
+EVERY_GPU_FROM_SECONDS = 60  # on one GPU. A shorter search would not repay starting the workers.
+
+
+class Runner(ABC):
     @property
+    @abstractmethod
     def description(self) -> str:
         """What the tasks run on, for the summary."""
 
-    def run(
-        self, setup: Setup, batches: Iterable[ProbeRange], advance: Callable[[int], None]
-    ) -> Iterator[tuple[ProbeRange, Outcome]]:
-        """Each batch's outcome, in order. `advance` is told of pairs as they are done."""
+    @abstractmethod
+    def capacity(self, setup: Setup) -> Capacity:
+        """Of the backend that does a task."""
+
+    @abstractmethod
+    def execute(self, setup: Setup, batches: Sequence[ProbeRange], advance: Advance) -> Outcomes:
+        """Each batch's outcome, in order."""
+
+    def run(self, setup: Setup, batches: Iterable[ProbeRange], advance: Advance) -> Outcomes:
+        """The outcomes of consecutive batches, in order. Neighbours may come joined into one."""
+        remaining = deque(batches)
+        joined = batching.joined(setup, list(remaining), self.capacity(setup))
+        try:
+            for batch, outcome in self._completed(setup, joined, advance):
+                while remaining and remaining[0].stop <= batch.stop:
+                    remaining.popleft()
+                yield batch, outcome
+        except TooManyHitsError:
+            if max(map(len, joined)) <= max(map(len, remaining)):
+                raise
+            # The limit is on the batches as they were given, and so the same on every backend.
+            yield from self._completed(setup, list(remaining), advance)
+
+    def _completed(self, setup: Setup, batches: Sequence[ProbeRange], advance: Advance) -> Outcomes:
+        """With the exact searches for the probes that the index cannot serve, or serves short."""
+        planned = batching.with_unindexed_apart(setup, batches, self.capacity(setup))
+        gathered: list[Outcome] = []
+        for batch, outcome in self.execute(setup, planned, advance):
+            if batch.chosen is not None:
+                gathered.append(outcome)
+                continue
+            if gathered:
+                due, later = zip(*(_split(early, batch) for early in gathered), strict=True)
+                outcome = Outcome.merge([outcome, *due], batch, setup.goal)
+                gathered = [rest for rest in later if len(rest.hits)]
+            if short := batching.short_of_top(setup, batch, outcome.hits.probe):
+                ((_, exact),) = self.execute(setup, [short], advance)
+                hits = Hits.join([outcome.hits, exact.hits]).distinct()
+                outcome = Outcome.merge(
+                    [Outcome(hits, outcome.work + exact.work)], batch, setup.goal
+                )
+            yield batch, outcome
 
 
-@dataclass
-class LocalRunner:
-    description: str
+def _split(outcome: Outcome, batch: ProbeRange) -> tuple[Outcome, Outcome]:
+    """The hits of the probes up to the batch's last, with all the work; and the other hits."""
+    hits = outcome.hits
+    due = (hits.gallery if batch.probes is None else hits.probe) < batch.stop
+    return Outcome(hits[due], outcome.work), Outcome(hits[~due], Counter())
 
-    def run(
-        self, setup: Setup, batches: Iterable[ProbeRange], advance: Callable[[int], None]
-    ) -> Iterator[tuple[ProbeRange, Outcome]]:
-        gallery, goal = setup.gallery, setup.goal
+
+class LocalRunner(Runner):
+    def __init__(self, description: str) -> None:
+        self._description = description
+
+    @property
+    def description(self) -> str:
+        return self._description
+
+    def capacity(self, setup: Setup) -> Capacity:
+        return setup.backend.capacity
+
+    def execute(self, setup: Setup, batches: Sequence[ProbeRange], advance: Advance) -> Outcomes:
+        """A device gets its next task before the host collects the one before."""
+        gallery, goal, capacity = setup.gallery, setup.goal, self.capacity(setup)
+        queued: deque[tuple[ProbeRange, Callable[[], Outcome], bool]] = deque()
+        parts: list[Outcome] = []
+
+        def collect(leave: int) -> Outcomes:
+            while len(queued) > leave:
+                batch, outcome_of, last = queued.popleft()
+                parts.append(outcome_of())
+                advance(parts[-1].work["pairs"])
+                if goal.top or last:
+                    parts[:] = [Outcome.merge(parts, batch, goal)]
+                check_hit_count(sum(len(part.hits) for part in parts))
+                if last:
+                    yield batch, parts.pop()
+
         for batch in batches:
-            outcome = search_segments(
-                gallery, setup.backend, goal, setup.method, batch, batch.segments(gallery), advance
-            )
-            yield batch, Outcome.merge([outcome], batch, goal)
+            segments = batch.segments(gallery)
+            size = task_segments(gallery, goal, setup.method, capacity, len(batch))
+            for run in chunks(len(segments), size):
+                task = queue_search(
+                    gallery, setup.backend, goal, setup.method, batch, segments[run]
+                )
+                queued.append((batch, task, run.stop == len(segments)))
+                yield from collect(capacity.queue_depth)
+        yield from collect(0)
+
+
+class EveryGpuRunner(LocalRunner):
+    """Runs in this process, until a search is long enough for a worker on each GPU."""
+
+    def __init__(self, description: str, gpus: int, stack: ExitStack) -> None:
+        super().__init__(description)
+        self._gpus, self._stack = gpus, stack
+        self._cluster: Runner | None = None
+
+    @property
+    def description(self) -> str:
+        return self._cluster.description if self._cluster else self._description
+
+    def run(self, setup: Setup, batches: Iterable[ProbeRange], advance: Advance) -> Outcomes:
+        batches = list(batches)
+        pairs = sum(batch.pairs(setup.gallery) for batch in batches)
+        seconds = pairs / pairs_per_second(setup.goal, setup.method, self.capacity(setup))
+        if not self._cluster and seconds >= EVERY_GPU_FROM_SECONDS:
+            from gpuiris.search.dask_runner import dask_runner
+
+            self._cluster = self._stack.enter_context(dask_runner(setup, self._gpus))
+            log.info(f"Backend: {self.description}")
+        if self._cluster:
+            return self._cluster.run(setup, batches, advance)
+        return super().run(setup, batches, advance)
 
 
 @contextmanager
 def running(setup: Setup) -> Iterator[Runner]:
     """The runner that the settings ask for."""
-    if setup.settings.clustered:
-        from gpuiris.search.dask_runner import dask_runner
+    with ExitStack() as stack:
+        if setup.settings.clustered:
+            from gpuiris.search.dask_runner import dask_runner
 
-        with dask_runner(setup) as runner:  # the workers index their own segments
+            runner = stack.enter_context(dask_runner(setup))  # workers index their own segments
             log.info(f"Backend: {runner.description}")
             yield runner
-    else:
+            return
         log.info(f"Backend: {setup.backend_note}")
         build_indexes(setup.gallery, setup.method, setup.backend)
-        yield LocalRunner(setup.backend_note)
+        gpus = len(visible_gpus()) if setup.backend.name == "cuda" else 0
+        if gpus > 1 and find_spec("distributed"):
+            yield EveryGpuRunner(setup.backend_note, gpus, stack)
+        else:
+            yield LocalRunner(setup.backend_note)
 
 
 def _all_hits(

@@ -119,9 +119,9 @@ class Setup:
         settings: Settings,
         top: int | None = None,
         threshold: Threshold | None = None,
-        method: Method | None = None,
+        recorded_method: Mapping[str, Any] | None = None,
     ) -> "Setup":
-        """Derive `threshold` and `method` from the gallery unless they are given."""
+        """Derive the threshold and the method from the gallery unless they are given."""
         settings.check_method_options()
         backend, note = local_backend(settings)
         scoring = settings.scoring(gallery.geometry)
@@ -129,7 +129,9 @@ class Setup:
             threshold = threshold or Threshold.choose(gallery, backend, scoring, settings)
             goal = Goal(scoring, threshold.value, top)
             advance(1)
-            if method is None:
+            if recorded_method is not None:
+                method = METHODS[settings.method].restore(recorded_method, gallery, backend, goal)
+            else:
                 stored = gallery.index_files.load(options_path(gallery, settings.method))
                 options = (stored.note["value"] if stored else {}) | settings.method_options
                 method = METHODS[settings.method].fit(gallery, backend, goal, options)
@@ -156,9 +158,10 @@ class Setup:
         if name := settings.first_conflict(record["settings"]):
             raise changed_on_resume(name, record["settings"][name], getattr(settings, name))
         settings = settings.inheriting(record["settings"])
-        method = METHODS[settings.method](**record["method"])
         threshold = Threshold.restore(record["threshold"])
-        return cls.make(gallery.as_of(tuple(record["stamp"])), settings, top, threshold, method)
+        return cls.make(
+            gallery.as_of(tuple(record["stamp"])), settings, top, threshold, record["method"]
+        )
 
     @classmethod
     def continuing(
@@ -182,8 +185,7 @@ class Setup:
         if searching:
             setup = cls.make(gallery, settings, None, threshold)
         else:
-            method = METHODS[settings.method](**record["method"])
-            setup = cls.make(same_records, settings, None, threshold, method)
+            setup = cls.make(same_records, settings, None, threshold, record["method"])
         if setup.threshold.value > earlier.value:
             raise InputError(
                 f"The earlier run kept only pairs up to {earlier.value}. A looser threshold, such "

@@ -1,21 +1,32 @@
-"""The unit of work: a range of probes against a range of segments."""
+"""The unit of work, a *task*: a range of probes against a few blocks of segments."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 
 import numpy as np
 
-from gpuiris.backends.protocol import Backend
+from gpuiris.backends.blocks import Block
+from gpuiris.backends.protocol import (
+    NO_STOP,
+    UNREACHABLE_KEY,
+    Backend,
+    Capacity,
+    Request,
+    mirrored,
+)
 from gpuiris.core.limits import check_hit_count
-from gpuiris.core.scores import NO_MIN_KEY, Hits
+from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates, chunks
-from gpuiris.gallery import Gallery, Segment
-from gpuiris.methods.base import Goal, Method, ProbeBatch, raised_min_keys
+from gpuiris.gallery import Gallery
+from gpuiris.methods.base import Goal, Method, ProbeBatch
 
 BATCH_PROBES = 2048
 BATCH_BYTES = 1 << 23
+BLOCK_SEGMENTS = 4  # a power of two
+TASK_SECONDS = 10
+MAX_TASK_SEGMENTS = 256
 
 
 def batch_size(gallery: Gallery, top: int | None = None) -> int:
@@ -24,55 +35,102 @@ def batch_size(gallery: Gallery, top: int | None = None) -> int:
     return min(BATCH_PROBES, gallery.manifest.segment_rows, 1 << max(fitting, 1).bit_length() - 1)
 
 
-@dataclass(frozen=True)
+def _view(templates: Templates, rows: slice) -> Templates:
+    """With the valid bits, which need not be counted again."""
+    codes, masks = templates.codes[rows], templates.masks[rows]
+    return Templates.counted(codes, masks, templates.columns, templates.valid_bits[rows])
+
+
+@dataclass(frozen=True, eq=False)
 class ProbeRange:
-    """The probes numbered from `start` up to `stop`.
+    """The probes numbered from `start` up to `stop`. Each finds the same in any range.
 
     Without `probes`, they are the gallery's own records of those enrolment numbers, and each
-    meets only the records enrolled before it. A part of a range remembers where the whole range
-    stops, in `whole_stop`, so that it finds just what the whole would find for its probes.
-    The records in `set_aside` do not search, though later records are searched against them.
+    meets only the records enrolled before it. The records in `set_aside` do not search, though
+    later records are searched against them. `source` is all the probes that `probes` is cut from.
+
+    The last two fields are a runner's. With `chosen`, only the probes of those numbers search,
+    exactly whatever the method, and `probes` holds only them. With `unindexed_apart`, the
+    probes that the method's index cannot serve are left to such a range.
     """
 
     start: int
     stop: int
     probes: Templates | None = None
-    whole_stop: int | None = None
     set_aside: tuple[int, ...] = ()
+    source: Templates | None = None
+    chosen: Array | None = None
+    unindexed_apart: bool = False
 
     def __len__(self) -> int:
-        return self.stop - self.start
+        return self.stop - self.start if self.chosen is None else len(self.chosen)
+
+    @property
+    def numbers(self) -> Array:
+        return np.arange(self.start, self.stop) if self.chosen is None else self.chosen
 
     def parts(self, size: int) -> list["ProbeRange"]:
+        """Each holds no more than its own probes, so it can be sent to a worker."""
+        numbers = self.numbers
         return [
-            ProbeRange(
-                self.start + chunk.start,
-                self.start + chunk.stop,
-                None if self.probes is None else self.probes[chunk],
-                self.stop,
-                self.set_aside,
+            replace(
+                self,
+                start=int(numbers[chunk.start]),
+                stop=int(numbers[chunk.stop - 1]) + 1,
+                probes=None if self.probes is None else _view(self.probes, chunk),
+                source=None,
+                chosen=None if self.chosen is None else numbers[chunk],
             )
             for chunk in chunks(len(self), size)
         ]
 
-    def templates(self, gallery: Gallery) -> Templates:
-        """The probes, with an empty mask for each that is set aside."""
-        if self.probes is not None:
-            return self.probes
-        numbers = np.arange(self.start, self.stop)
-        templates = gallery.templates(numbers)
-        templates.masks[np.isin(numbers, self.set_aside)] = 0
-        return templates
+    def _in_one_segment(self, gallery: Gallery) -> bool:
+        size = gallery.manifest.segment_rows
+        return self.chosen is None and self.start // size == (self.stop - 1) // size
 
-    def gallery_stop(self, gallery: Gallery) -> int:
-        """The probes are searched against the enrolment numbers below this one."""
-        return (self.whole_stop or self.stop) if self.probes is None else gallery.end
+    def valid_bits(self, gallery: Gallery) -> Array:
+        """Zero for a record that is set aside."""
+        if self.probes is not None:
+            return self.probes.valid_bits
+        valid_bits = gallery.valid_bits(self.numbers)
+        valid_bits[np.isin(self.numbers, self.set_aside)] = 0
+        return valid_bits
+
+    def request(self, gallery: Gallery, backend: Backend, goal: Goal, method: Method) -> Request:
+        min_keys = goal.min_keys(len(self))
+        if self.probes is not None:
+            return Request(
+                self.probes, goal.scoring, min_keys, np.full(len(self), NO_STOP), goal.top
+            )
+        origin = None
+        if self._in_one_segment(gallery):
+            position, start = divmod(self.start, gallery.manifest.segment_rows)
+            rows = slice(start, start + len(self))
+            stored = gallery.segment(position).templates(rows)[rows]
+            neighbours = range(position - position % BLOCK_SEGMENTS, len(gallery.manifest.segments))
+            blocks = blocks_of(gallery, backend, method, neighbours[:BLOCK_SEGMENTS])
+            block = next(block for block in blocks if self.start < block.stop)
+            origin = block, self.start - block.first
+        else:
+            stored = gallery.templates(self.numbers)
+        valid_bits = self.valid_bits(gallery)
+        min_keys[valid_bits == 0] = UNREACHABLE_KEY
+        probes = Templates.counted(stored.codes, stored.masks, stored.columns, valid_bits)
+        # The later record searches, but the tables define the earlier one as the probe.
+        return Request(probes, mirrored(goal.scoring), min_keys, self.numbers, origin=origin)
 
     def pairs(self, gallery: Gallery) -> int:
-        return len(self) * self.gallery_stop(gallery)
+        if self.probes is not None:
+            return len(self) * gallery.end
+        return (self.start + self.stop - 1) * len(self) // 2
 
     def segments(self, gallery: Gallery) -> range:
-        return range(-(-self.gallery_stop(gallery) // gallery.manifest.segment_rows))
+        """Those that the probes meet, and the rest of the last one's block."""
+        every = range(len(gallery.manifest.segments))
+        if self.probes is not None:
+            return every
+        block_rows = BLOCK_SEGMENTS * gallery.manifest.segment_rows
+        return every[: -(-self.stop // block_rows) * BLOCK_SEGMENTS]
 
 
 def ranges_of_probes(
@@ -80,9 +138,17 @@ def ranges_of_probes(
 ) -> list[ProbeRange]:
     """Probes that are not in the gallery, from `start` on, cut into batches."""
     return [
-        ProbeRange(chunk.start, chunk.stop, probes[chunk])
+        ProbeRange(chunk.start, chunk.stop, _view(probes, chunk), source=probes)
         for chunk in chunks(len(probes), batch_size(gallery, top), start)
     ]
+
+
+def joined_range(ranges: Sequence[ProbeRange]) -> ProbeRange:
+    """Consecutive ranges of records, or of probes from one `source`, as one."""
+    first, rows = ranges[0], slice(ranges[0].start, ranges[-1].stop)
+    probes = first.probes if first.source is None else _view(first.source, rows)
+    set_aside = tuple(number for each in ranges for number in each.set_aside)
+    return replace(first, stop=rows.stop, probes=probes, set_aside=set_aside)
 
 
 def ranges_of_records(
@@ -127,32 +193,71 @@ class Outcome:
         return cls(hits, sum((outcome.work for outcome in outcomes), Counter()))
 
 
-def _earlier_as_probe(hits: Hits, batch: ProbeBatch, segment: Segment, first: int) -> Hits:
-    """Restate a segment's hits among the gallery's own records, in enrolment numbers.
+def blocks_of(
+    gallery: Gallery, backend: Backend, method: Method, segments: Sequence[int]
+) -> list[Block]:
+    """The segments in aligned runs, which are the same in every task and so can stay resident.
 
-    The later record did the searching, but the tables define the earlier one as the probe. The
-    scores are the same either way. Only a tie between the shifts s and -s comes out differently,
-    so the pairs with a positive shift are scored again.
+    A last segment that is not full is a block of its own, so an append replaces only that.
     """
-    hits = hits[hits.gallery + segment.first < hits.probe + first].swapped()
-    positive = hits[hits.shift > 0]
-    order = np.argsort(positive.probe, kind="stable")
-    pairs = np.array([positive.probe[order], positive.gallery[order]])
-    min_keys = np.full(len(segment), NO_MIN_KEY)
-    rescored = batch.backend.score_pairs(
-        segment.templates(pairs[0]), batch.probes, pairs, batch.goal.scoring, min_keys
-    )
-    return Hits.join([hits[hits.shift <= 0], rescored]).offset(segment.first, first)
+    rows = gallery.manifest.segment_rows
+    fitting = backend.capacity.block_bytes // (2 * rows * gallery.geometry.code_bytes)
+    size = min(BLOCK_SEGMENTS, 1 << max(fitting, 1).bit_length() - 1)
+
+    def block_name(index: int) -> tuple[int, int, bool]:
+        position = segments[index]
+        return position // size, position - index, position < gallery.end // rows
+
+    return [
+        method.block(gallery, backend, [gallery.segment(segments[index]) for index in indexes])
+        for _, indexes in groupby(range(len(segments)), block_name)
+    ]
 
 
-def _filled_to_top(hits: Hits, batch: ProbeBatch, segment: Segment, rows: int, top: int) -> Hits:
-    """Search exactly with the probes for which an index offered fewer than `top` candidates."""
-    offered = np.bincount(hits.probe, minlength=len(batch.probes))
-    live = int(np.count_nonzero(segment.valid_bits))
-    short = np.flatnonzero((offered < min(top, live)) & (batch.probes.valid_bits > 0))
-    if not len(short):
-        return hits
-    return Hits.join([hits, batch.scan(segment.templates(), rows, short)]).distinct()
+def pairs_per_second(goal: Goal, method: Method, capacity: Capacity) -> float:
+    """Very roughly."""
+    bits = len(goal.scoring.shifts) * goal.scoring.geometry.bits
+    return capacity.bits_per_second * (1 if method.exact else method.usual_speedup) / bits
+
+
+def task_segments(
+    gallery: Gallery, goal: Goal, method: Method, capacity: Capacity, probes: int
+) -> int:
+    """How many segments keep a backend busy for about `TASK_SECONDS`; whole blocks on a device."""
+    pairs = TASK_SECONDS * pairs_per_second(goal, method, capacity)
+    count = min(MAX_TASK_SEGMENTS, int(pairs / (probes * gallery.manifest.segment_rows)))
+    if count < BLOCK_SEGMENTS and not capacity.resident_bytes:
+        return max(1, count)
+    return max(1, count // BLOCK_SEGMENTS) * BLOCK_SEGMENTS
+
+
+def queue_search(
+    gallery: Gallery,
+    backend: Backend,
+    goal: Goal,
+    method: Method,
+    probe_range: ProbeRange,
+    segments: Sequence[int],
+) -> Callable[[], Outcome]:
+    """Start to search `segments` for a range of probes. The result waits for the outcome."""
+    enrolled, blocks = probe_range.probes is None, blocks_of(gallery, backend, method, segments)
+    request = probe_range.request(gallery, backend, goal, method)
+    batch = ProbeBatch(gallery, backend, goal, request, enrolled, probe_range.unindexed_apart)
+    if probe_range.chosen is None:
+        batch.work["pairs"] = int(batch.rows_met(blocks).sum())
+        queued = method.queue(batch, blocks)
+    else:  # these pairs are counted with the range that they were chosen from
+        queued = batch.scan(blocks)
+
+    def collect() -> Outcome:
+        hits = queued()
+        check_hit_count(len(hits))
+        hits = hits[hits.gallery < request.stops[hits.probe]].renumbered(probe_range.numbers)
+        if goal.top:
+            hits = hits.ranked(goal.scoring, goal.top)
+        return Outcome(hits.swapped() if enrolled else hits, batch.work, batch.spent_bits)
+
+    return collect
 
 
 def search_segments(
@@ -161,31 +266,6 @@ def search_segments(
     goal: Goal,
     method: Method,
     probe_range: ProbeRange,
-    segments: range,
-    advance: Callable[[int], None] = lambda pairs: None,
+    segments: Sequence[int],
 ) -> Outcome:
-    """Search `segments` for a range of probes. `advance` is told of pairs as they are done."""
-    start, top = probe_range.start, goal.top
-    probes, within_gallery = probe_range.templates(gallery), probe_range.probes is None
-    min_keys = goal.min_keys(len(probes))
-    batch = ProbeBatch(gallery, backend, goal, probes, min_keys, start if within_gallery else None)
-    prepared = method.prepare(batch)
-    found: list[Hits] = []
-    for segment in map(gallery.segment, segments):
-        rows = min(len(segment), probe_range.gallery_stop(gallery) - segment.first)
-        hits = method.search(batch, prepared, segment, rows)
-        if top and not method.exact:
-            hits = _filled_to_top(hits, batch, segment, rows, top)
-        if within_gallery:
-            found.append(_earlier_as_probe(hits, batch, segment, start))
-        else:
-            found.append(hits.offset(0, segment.first))
-        if top:
-            found = [Hits.join(found).ranked(goal.scoring, top)]
-            if method.exact:
-                batch.min_keys = raised_min_keys(batch.min_keys, found[0], goal.scoring, top)
-        check_hit_count(sum(map(len, found)))
-        batch.work["pairs"] += len(probes) * rows
-        advance(len(probes) * rows)
-    hits = Hits.join(found).offset(0 if within_gallery else start, 0)
-    return Outcome(hits, batch.work, batch.spent_bits)
+    return queue_search(gallery, backend, goal, method, probe_range, segments)()

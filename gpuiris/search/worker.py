@@ -1,11 +1,13 @@
 """What runs on a dask worker. Tasks name the gallery, and never carry it."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from gpuiris.backends import choose
+from gpuiris.backends.protocol import Capacity
 from gpuiris.core.errors import ClusterError, GalleryError
 from gpuiris.core.version import VERSION
 from gpuiris.gallery import Gallery
@@ -33,10 +35,11 @@ class GalleryName:
 
 
 class Greeting(NamedTuple):
-    """The backend that a worker has taken, and a line that says why."""
+    """The backend that a worker has taken, a line that says why, and its capacity."""
 
     backend: str
     note: str
+    capacity: Capacity
 
 
 @lru_cache(maxsize=1)
@@ -68,7 +71,7 @@ def greet(name: GalleryName, backend: str, memory_limit: int | None) -> Greeting
             BUDGET.limit(memory_limit)
         _snapshot(name)
         chosen, note = choose(backend)
-        return Greeting(chosen.name, note)
+        return Greeting(chosen.name, note, chosen.capacity)
 
 
 def search(
@@ -77,7 +80,7 @@ def search(
     goal: Goal,
     method: Method,
     probes: ProbeRange,
-    segments: range,
+    segments: Sequence[int],
 ) -> Outcome:
     """`backend` is the one that the greeting named, so that no task falls back to another."""
     with _busy:

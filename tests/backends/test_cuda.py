@@ -1,100 +1,172 @@
-"""The CUDA sources through NVIDIA's compiler, and the backend's own logic."""
+"""The CUDA backend's own logic: routes, overflowing lists, memory and waits."""
 
-import re
+import json
 import sys
-from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from conftest import emulated, need, real_gpu
-from emulator import SHARED_BYTES, DeviceArray, kernel_names, nvidia
+import test_searches as searches
+from conftest import emulated, real_gpu
+from emulator import EmulatedCupy
 from helpers import as_dict, people
 
 import gpuiris
+from bench import host
 from gpuiris import backends
-from gpuiris.backends.cuda import FULL, launch, selfcheck, tiles
+from gpuiris.backends.blocks import Block, MemoryPart
+from gpuiris.backends.cuda import scan, selfcheck, trials
+from gpuiris.backends.cuda.device import Device, kernel_source
+from gpuiris.backends.cuda.memory import Claim
+from gpuiris.backends.cuda.routes import Survivors
+from gpuiris.backends.protocol import Descent, Request
 from gpuiris.backends.reference import NumpyBackend
-from gpuiris.core.errors import BackendError, FaultyKernelError
-from gpuiris.core.scores import NO_MIN_KEY, Scoring
+from gpuiris.core.errors import BackendError, FaultyKernelError, InputError
+from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Templates
 
-FILES = sorted(path.stem for path in launch.kernel_folder().glob("*.cu"))
-KERNELS = {name for file in FILES for name in kernel_names(launch.kernel_source(file))}
-BUILDS = [
-    (architecture, tile)
-    for architecture in (75, 80, 90, 120)
-    for tile in tiles.candidates(architecture, SHARED_BYTES[architecture])[
-        : None if architecture == 90 else 1
-    ]
-]
 
-
-def instructions(file, architecture, *options):
-    """Each kernel's instructions, with their modifiers."""
-    need(nvidia.available(), "the nvidia-cuda-nvrtc and nvidia-cuda-nvdisasm packages")
-    source = launch.kernel_source(file)
-    text = nvidia.disassemble(source, (launch.STANDARD, *options), architecture)
-    sections = {part.split(",")[0]: part for part in re.split(r"\.section\s+\.text\.", text)[1:]}
-    assert set(sections) == set(kernel_names(source))
-    for name, code in sections.items():
-        full = re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][A-Z0-9_.]+)", code)
-        used = Counter(instruction.split(".")[0] for instruction in full)
-        assert used["LDL"] == used["STL"] == 0, f"{name} spills"
-        yield name, full, used
-
-
-@pytest.mark.parametrize(("architecture", "tile"), BUILDS, ids=str)
-def test_the_filters_machine_code(architecture, tile):
-    for name, full, used in instructions("filter", architecture, *tile.options):
-        # For each 256 bits, a warp has 4 x n tiles of two or three products and their loads, or a
-        # thread has 16n pairs of one or two counts for each word.
-        valid, masked = name == "filter_full", name != "filter_screen"
-        n, unrolled = 4 if valid else tile.rows // 32, tile.tensor * tile.step // 8
-        assert full.count("BMMA.168256.AND.POPC") == used["BMMA"] == 4 * n * (2 + valid) * unrolled
-        assert used["LDSM"] == (8 + (n if masked else n // 2)) * unrolled
-        assert used["POPC"] == 16 * n * (1 + valid) * (not tile.tensor)
-        assert bool(used["LDGSTS"]) == (architecture >= 80)
-
-
-@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
-@pytest.mark.parametrize("file", sorted(set(FILES) - {"filter"}))
-def test_the_other_machine_code(file, architecture):
-    for name, _, used in instructions(file, architecture):
-        assert used["POPC"] or name in ("turn", "bloom_transform")
-
-
-def test_the_self_check_runs_every_kernel():
-    backend = emulated(86)
-    assert selfcheck.first_fault(backend) is None
-    assert set(backend.device.cupy.launched) == KERNELS
+def test_each_route_equals_the_reference(cuda, request):
+    assert selfcheck.first_fault(cuda) is None
+    searches.test_screens(cuda, searches.SCREENS[1])
+    route = request.node.callspec.params["cuda"].partition("-")[2]
+    assert {
+        cuda.card.routes.route(kind, steps)
+        for kind, steps in (("screen", 5), ("bound", 0), ("exact", 0))
+    } == {route}
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong"),
+    ("route", "kind", "right", "wrong"),
     [
-        ("    __syncthreads();\n", ""),
-        ("wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"),
-        ("lane / 16 * 4", "lane / 8 % 2 * 4"),
-        ("d <= own", "d < own"),
-        ("right > similarity", "right < similarity"),
+        ("wgmma", "screen", "      ring.wait_until_full();\n#pragma", "#pragma"),
+        ("wgmma", "screen", "if (k == DEPTH - 1) ring.release();", ""),
+        (
+            "wgmma",
+            "exact",
+            "commit_counts(), await_counts(d);\n        ring.release();",
+            "commit_counts(), ring.release(), await_counts(d), ring.release();",
+        ),
+        ("wgmma", "bound", "(u64)8 << 32", "(u64)16 << 32"),
+        (
+            "mma.sync",
+            "bound",
+            "wait_for_copies<STAGES - 2>",
+            "wait_for_copies<STAGES - 2 + TENSOR>",
+        ),
+    ],
+    ids=["early read", "no release", "double release", "descriptor", "copy not awaited"],
+)
+def test_a_broken_route_is_named_and_passed_over(route, kind, right, wrong, caplog):
+    assert right in kernel_source("hopper" if route == "wgmma" else "portable")
+    backend = emulated(route, edit=lambda code: code.replace(right, wrong))
+    assert backend.card.routes.route(kind, 4 * (kind == "screen")) != route
+    assert (
+        f"The {route} kernel for `{kind}`" in caplog.text and f"for `{kind}`" in backend.description
+    )
+
+
+@pytest.fixture
+def first_use(here, monkeypatch):
+    """`choose` starts afresh, on a card whose trials have not been made."""
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(here))
+    monkeypatch.setattr(backends, "attempt", backends.attempt.__wrapped__)
+
+
+def test_routes_that_crash_or_hang_in_their_trial_are_passed_over(first_use, monkeypatch):
+    program = """
+import json, os, sys, time
+for kind, route in json.loads(sys.argv[1]):
+    if (kind, route) == ("screen", "wgmma"): os.abort()
+    if (kind, route) == ("roots", "mma.sync"): time.sleep(60)
+    rates = {"wgmma": 3e15, "mma.sync": 2e15, "__popc": 4e15 * (kind == "bound") + 1}
+    print(rates[route], flush=True)
+"""
+    started = []
+
+    def command(wanted):
+        started.append(wanted)
+        return [sys.executable, "-Sc", program, json.dumps(wanted)]
+
+    monkeypatch.setattr(trials, "_trial_command", command)
+    monkeypatch.setattr(trials, "TRIAL_SECONDS", 0.5)
+    monkeypatch.setitem(sys.modules, "cupy", EmulatedCupy(90))
+    works, details = gpuiris.doctor()["cuda"]
+    assert (
+        works
+        and "screen: mma.sync 2e+15 bit products/s, __popc 1 bit products/s, wgmma crashes"
+        in details
+    )
+    assert "bound: __popc" in details and "exact: wgmma" in details and "mma.sync hangs" in details
+    count = len(started)
+    assert trials.remembered_outcomes(Device(EmulatedCupy(90)))["screen"]["wgmma"] == "crashes"
+    assert len(started) == count
+
+
+def test_a_trial_checks_and_then_times(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cupy", EmulatedCupy(90))
+    monkeypatch.setattr(trials, "THOROUGH_TILES", (2, 3))
+    monkeypatch.setattr(trials, "TIMED_TILES", {"screen": (1, 1), "exact": (1, 1), "roots": (8, 8)})
+    trials.try_routes([["screen", "wgmma"], ["exact", "wgmma"], ["roots", "mma.sync"]])
+    rates = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert len(rates) == 3 and all(rate > 1e6 for rate in rates)
+    assert "try_routes([['screen', 'wgmma']])" in trials._trial_command([["screen", "wgmma"]])[-1]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("right > similarity", "right < similarity", "`forest` give wrong results"),
+        ("2 * __popc(", "__popc(", "No CUDA kernel for `exact` works"),
     ],
 )
-def test_a_broken_kernel_stops_the_run(right, wrong, monkeypatch):
-    assert any(right in launch.kernel_source(file) for file in FILES)
-    broken = emulated(90, edit=lambda code: code.replace(right, wrong))
-    monkeypatch.setitem(sys.modules, "cupy", broken.device.cupy)
-    monkeypatch.setattr(backends, "attempt", backends.attempt.__wrapped__)
-    with pytest.raises(FaultyKernelError, match="gives wrong results"):
+def test_a_broken_kernel_with_no_other_route_stops_the_run(
+    right, wrong, message, first_use, monkeypatch
+):
+    cupy = EmulatedCupy(75, edit=lambda code: code.replace(right, wrong))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(trials, "remembered_outcomes", lambda device: {})
+    with pytest.raises(FaultyKernelError, match=message):
         backends.choose("auto")
 
 
-def test_without_a_gpu_auto_says_why_and_cuda_does_not_fall_back(monkeypatch):
+def test_without_a_gpu_auto_says_why_and_cuda_does_not_fall_back(first_use, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(backends, "attempt", backends.attempt.__wrapped__)
     backend, note = backends.choose("auto")
     assert backend.name == "cpu" and "not cuda: CuPy is not installed" in note
     with pytest.raises(BackendError, match="CuPy is not installed"):
         backends.choose("cuda")
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def fresh(request):
+    return emulated() if request.param == "emulated" else real_gpu()
+
+
+@pytest.mark.parametrize("short", ["survivors", "results", "passes"])
+def test_lists_that_overflow_are_redone_and_large_jobs_are_split(short, fresh, monkeypatch):
+    monkeypatch.setattr(scan, "UNLISTED_PAIRS", 0)
+    if short == "survivors":
+        fresh.card.survivors = Survivors.allocate(fresh.device, 2, 1500)
+    elif short == "results":
+        fresh.card.list_bytes = 3200
+    else:
+        fresh.card.pass_bytes = 60_000
+    searches.test_scans_stop_at_each_probes_own_record(fresh)
+    searches.test_the_top_k_and_all_that_reach_the_kept_key(fresh, 7)
+    searches.test_forests(fresh, Descent(), 99)
+    if short != "survivors":
+        searches.test_screens(fresh, searches.SCREENS[0])
+
+
+def test_too_many_matches_are_refused_as_they_come(monkeypatch):
+    backend = emulated()
+    backend.card.list_bytes = 10_000
+    monkeypatch.setattr("gpuiris.core.limits.MAX_BATCH_HITS", 500)
+    with pytest.raises(InputError, match="over 500 matches"):
+        backend.prepare(replace(searches.REQUEST, min_keys=0 * searches.STOPS)).scan(
+            searches.blocks()
+        )()
 
 
 def _templates(count, **options):
@@ -102,100 +174,96 @@ def _templates(count, **options):
     return Templates.pack(arrays["codes"], arrays["masks"])
 
 
-def test_lists_that_overflow_are_redone_and_large_jobs_are_split(cuda):
-    cuda.list_pairs, cuda.pass_pairs = 70, 1500
-    gallery = _templates(90, rows=2)
-    scoring, min_keys = Scoring(gallery.geometry, 1), np.full(40, NO_MIN_KEY)
-    arguments = (gallery[:40], gallery, slice(0, 90), scoring, min_keys)
-    found = as_dict(cuda.scan(*arguments))
-    assert len(found) == 3600 and found == as_dict(NumpyBackend().scan(*arguments))
-    cuda.pass_bytes, cuda.pass_pairs = 20_000, 3000
-    assert selfcheck.first_fault(cuda) is None
+def _segments(count, rows, search="search"):
+    parts = [
+        MemoryPart(_templates(rows, seed=seed), seed * rows, f"digest {seed}")
+        for seed in range(count)
+    ]
+    return [Block([part], search) for part in parts]
 
 
-def test_the_bound_is_used_only_where_it_prunes(cuda):
-    gallery = _templates(130, rows=20, columns=256)
-    gallery.masks[:] = 255
-    scoring, cuda.sampled_from = Scoring(gallery.geometry, 4), 0
-    strict, loose = (
-        cuda._best_group(
-            gallery[:4].rotated(99), gallery, slice(0, 130), scoring, np.full(4, min_key)
-        )
-        for min_key in (scoring.min_key(0.2), scoring.min_key(0.52))
+def test_the_bound_is_used_only_where_it_prunes(monkeypatch):
+    monkeypatch.setattr(scan, "SAMPLED_FROM", 0)
+    backend, blocks = emulated(), _segments(1, 128)
+    probes, scoring = _templates(4, seed=9), Scoring(blocks[0].parts[0].held.geometry, 4)
+    for threshold in (0.15, 0.52):
+        backend.prepare(Request.of(probes, scoring, np.full(4, scoring.min_key(threshold)))).scan(
+            blocks
+        )()
+    strict, loose = backend.card.bounds.values()
+    assert strict > 1 and loose == scan.EVERY_SHIFT
+
+
+def _search(backend, blocks):
+    probes = blocks[0].parts[0].held[:1]
+    request = Request.of(probes, Scoring(probes.geometry, 0), np.array([1 << 42]))
+    found, expected = (
+        as_dict(b.prepare(request).scan(blocks)().hits) for b in (backend, NumpyBackend())
     )
-    assert strict > 1 and loose == FULL
+    assert found == expected != {}
 
 
-def test_segments_that_fit_stay_resident_and_the_rest_stream():
-    backend, segments = emulated(75), [_templates(50, seed=seed) for seed in range(8)]
-    probes, cupy, size = segments[0][:1], backend.device.cupy, 2 * segments[0].codes.nbytes
-    backend.device.room = room = 3 * size + 1000
-    scoring, uploads = Scoring(probes.geometry, 0), []
-    for _ in range(2):
+def test_blocks_that_fit_stay_resident_and_the_rest_pass_through():
+    backend, blocks, size = emulated(), _segments(9, 50), 50 * 512
+    backend.card.memory.resident_bytes, cupy = 3 * size, backend.device.cupy
+
+    def uploads(blocks):
         before = cupy.uploaded_bytes
-        for segment in segments:
-            arguments = (probes, segment, slice(0, 50), scoring, np.array([scoring.min_key(0.47)]))
-            assert as_dict(backend.scan(*arguments)) == as_dict(NumpyBackend().scan(*arguments))
-        uploads.append((cupy.uploaded_bytes - before) // size)
-    assert uploads == [8, 5]
-    del segments, segment, probes, arguments
-    assert backend.device.room == room
+        _search(backend, blocks)
+        return (cupy.uploaded_bytes - before) // size
+
+    assert [uploads(blocks), uploads(blocks), uploads(blocks[:3])] == [9, 6, 0]
+    # Another search takes their memory, but keeps the blocks that it has in common.
+    other = _segments(5, 50, "another search")[2:]
+    assert [uploads(other), uploads(other), uploads(blocks[:1])] == [2, 0, 1]
 
 
-def test_copies_make_way_when_another_process_takes_the_memory():
-    backend, segments = emulated(75), [_templates(500, seed=seed) for seed in range(6)]
-    probes, scoring = segments[0][:1], Scoring(segments[0].geometry, 0)
-    backend.device.cupy.free_bytes = 3 * 2 * segments[0].codes.nbytes
-    for segment in 2 * segments:
-        arguments = (probes, segment, slice(0, 500), scoring, np.array([scoring.min_key(0.47)]))
-        assert as_dict(backend.scan(*arguments)) == as_dict(NumpyBackend().scan(*arguments))
+def test_an_index_has_first_claim_on_the_memory():
+    memory, blocks = emulated().card.memory, _segments(3, 2)
+    memory.resident_bytes = 20
+    for claim, block in [
+        (Claim.PLANES, 0),
+        (Claim.TEMPLATES, 0),
+        (Claim.INDEX, 1),
+        (Claim.INDEX, 2),
+        (Claim.TEMPLATES, 1),
+    ]:
+        memory.obtain(claim, blocks[block], 10, object)
+    assert [claim for claim in Claim for block in blocks if memory.holds(claim, block)] == [
+        Claim.INDEX
+    ] * 2
+
+
+def test_blocks_make_way_when_another_process_takes_the_memory():
+    backend, blocks = emulated(), _segments(5, 300)
+    backend.device.cupy.free_bytes = 5 * 300 * 512 // 2
+    _search(backend, blocks)
     backend.device.cupy.free_bytes = -1 << 30
     with pytest.raises(MemoryError):
-        backend.scan(*arguments)
+        _search(backend, blocks)
 
 
-def test_a_further_segment_costs_one_wait_and_no_turning():
-    backend, probes = emulated(75), _templates(20, seed=9)
-    scoring, backend.sampled_from = Scoring(probes.geometry, 2), 0
-    for seed in range(2):
-        backend.device.cupy.launched, before = [], DeviceArray.waits
-        min_keys = np.full(20, scoring.min_key(0.2))
-        assert not backend.scan(
-            probes, _templates(300, seed=seed), slice(0, 300), scoring, min_keys
-        )
-    assert backend.device.cupy.launched == ["filter_bound", "list_marks", "score_pairs"]
-    assert DeviceArray.waits - before == 1
+def test_a_batch_waits_once_however_many_blocks_it_meets():
+    backend, blocks = emulated(), _segments(5, 50)
+    _search(backend, blocks)
+    assert backend.device.cupy.waits == 1
 
 
-@pytest.mark.parametrize("method", ["exhaustive", "cascade", "bloom"])
-def test_whole_searches_agree_on_all_backends(method, cuda, here, monkeypatch):
-    arrays = people(900, captures=2, rows=20, columns=256)
-    gpuiris.enroll("gallery", arrays)
-    probes = {
-        name: array[:10]
-        for name, array in people(900, captures=2, rows=20, columns=256, visit=1).items()
-    }
-    settings = {"method": method, "threshold": 0.3, "max_shift": 4}
-
-    def results(backend):
-        found = [
-            gpuiris.identify("gallery", probes, top=top, backend=backend, **settings)
-            for top in (None, 3)
-        ]
-        return [(list(r.hits), r.summary["workload"]) for r in found]
-
-    expected = results("cpu")
-    assert len(expected[0][0]) > 10 and len(expected[1][0]) == 30
-    assert ("screened_pairs" in expected[1][1]) == (method == "cascade")
-    assert results("numpy") == expected
-    monkeypatch.setattr(backends, "attempt", lambda name: cuda)
-    assert results("cuda") == expected
+def test_the_host_keeps_to_its_budget_of_waits_and_uploads(here):
+    """With segments of a sixteenth of the usual size, waits are counted for each batch."""
+    segment = host._segment(here / "gallery", 4096)
+    setup = host.Setup.make(segment, gpuiris.Settings("cascade", threshold=0.3547, backend="cpu"))
+    host.build_indexes(segment, setup.method, setup.backend)
+    figures, count = host.measure(setup, 12 * 4096), 12 * 4096
+    assert figures["uploaded_over_needed"] < 1.5
+    assert figures["waits_per_1e12_pairs"] * count * count / 2e12 < 2.1 * 12
+    assert host.one_probe(setup, count)["waits"] <= 2
 
 
 @pytest.mark.gpu
 def test_a_gallery_past_four_gigabytes():
     backend, base = real_gpu(), _templates(1000, rows=20, columns=512)
-    if backend.device.room < 10 << 30:
+    if backend.capacity.resident_bytes < 10 << 30:
         pytest.skip("needs 10 GiB of device memory")
     gallery = base[np.arange(3_500_000) % 999]
     gallery.codes[-1], gallery.masks[-1] = base.codes[999], base.masks[999]

@@ -18,7 +18,8 @@ def available():
 
 
 def disassemble(source, options, architecture):
-    """Compile as CuPy does, and return the machine code as text."""
+    """Compile as CuPy does, and return the machine code as text. Any remark of the compiler
+    fails, such as ptxas's C7512 on serialised wgmma."""
     ctypes.CDLL(find("*/lib/libnvrtc-builtins.so.13*"))
     nvrtc = ctypes.CDLL(find("*/lib/libnvrtc.so.13"))
     program = ctypes.c_void_p()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -198,8 +199,9 @@ def outputs(name, probes, method, **where):
     return {path.name: path.read_bytes() for path in Path(name).glob("*.csv")}
 
 
-def test_tables_are_the_same_wherever_they_are_computed(gallery):
+def test_tables_are_the_same_wherever_they_are_computed(gallery, monkeypatch):
     """Nine segments give two workers homes, and are too few to give three workers any."""
+    monkeypatch.setattr(cluster, "HOME_BLOCKS", 1)
     with users_cluster(3) as (address, workers, client):
         for method in METHODS:
             expected = outputs(f"{method}-here", gallery, method)
@@ -290,14 +292,11 @@ def test_a_scheduler_that_cannot_be_reached(here):
 @pytest.mark.parametrize("workers", [1, 2, 5])
 @pytest.mark.parametrize("total", [1, 3, 20, 333])
 def test_each_segment_is_searched_once_and_at_home(total, workers):
-    for stop in {1, total // 2 + 1, total}:
-        for last in (False, True):
-            tasks = cluster.share_out(range(stop), total, workers, last)
-            assert sorted(segment for segments, _ in tasks for segment in segments) == [
-                *range(stop)
-            ]
-            homes = [(segment, home) for segments, home in tasks for segment in segments]
-            assert all(home == (s % workers if total >= 4 * workers else None) for s, home in homes)
+    for size, has_homes in product((1, 4, 8), (False, True)):
+        tasks = cluster.share_out(range(total), size, workers, has_homes)
+        homes = sorted((segment, home) for segments, home in tasks for segment in segments)
+        assert homes == [(s, s // 4 % workers if has_homes else None) for s in range(total)]
+        assert all(0 < len(segments) <= size for segments, _ in tasks)
 
 
 def test_workers_share_the_cores_and_take_a_gpu_each():

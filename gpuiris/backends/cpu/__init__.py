@@ -2,12 +2,12 @@
 
 import math
 import threading
-import weakref
 from collections.abc import Callable
 
 import numpy as np
 
-from gpuiris.backends.cpu import bound, exact, forest, screen, slicing
+from gpuiris.backends.cpu import bound, exact, forest, slicing
+from gpuiris.backends.cpu.batch import CpuBatch
 from gpuiris.backends.cpu.roots import (
     MOST_BITS,
     TILE,
@@ -16,15 +16,16 @@ from gpuiris.backends.cpu.roots import (
     tile_shape,
     transpose_tile,
 )
-from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, aligned, frozen, gather
+from gpuiris.backends.cpu.sketching import Sketcher
+from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, aligned, frozen
 from gpuiris.backends.protocol import (
     FULL_WEIGHT,
-    LEVELS,
-    MAX_CHOSEN_BITS,
+    Capacity,
     Descent,
     FilterShape,
-    Patterns,
+    Request,
 )
+from gpuiris.backends.sketches import Sketches, SketchShape
 from gpuiris.core.limits import HitTally
 from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring, key_fractions
 from gpuiris.core.templates import Array, Templates, chunks
@@ -35,7 +36,6 @@ MIN_SLICED_PROBES, MIN_SLICED_ROWS = 8, 100
 MIN_TILED_NODES = 128  # fewer do not repay laying out the roots
 MAX_TILE_POSITIONS = 1 << 18
 TERM_BYTES = 1 << 27
-RUN_BYTES = 1 << 21  # of grid codes that one call of the screen slices
 
 
 def _hits_in_parallel(work: Callable[[slice], Hits], parts: list[slice]) -> Hits:
@@ -53,6 +53,8 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self.description = f"Numba, {usable_cores()} threads, {8 * BYTES}-bit vectors"
+        self.details = self.description
+        self.capacity = Capacity(bits_per_second=3e12 * usable_cores())
         self._scratch = threading.local()
 
     def _reused(self, name: str, shape: tuple[int, ...]) -> Array:
@@ -71,32 +73,14 @@ class CpuBackend:
             (chunk, run) for chunk in chunks(probes, max(32, -(-probes // parts))) for run in runs
         ]
 
-    def _score(
-        self,
-        probes: Templates,
-        gallery: Templates,
-        listed: Array,
-        scoring: Scoring,
-        min_keys: Array,
-    ) -> Hits:
-        out = np.empty((5, listed.shape[1]), np.int32)
-        kept = exact.score_pairs(
-            *map(frozen, (probes.codes, probes.masks, gallery.codes, gallery.masks)),
-            frozen(listed, np.int32),
-            probes.columns,
-            scoring.shifts,
-            scoring.normalised,
-            frozen(min_keys, np.int64),
-            exact.new_scratch(scoring.geometry.code_bytes, len(scoring.shifts)),
-            out,
-        )
-        return Hits.of(*out[:, :kept].copy())
+    def prepare(self, request: Request) -> CpuBatch:
+        return CpuBatch(self, request)
 
     def score_pairs(
         self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, min_keys: Array
     ) -> Hits:
         def work(chunk: slice) -> Hits:
-            return self._score(probes, gallery, pairs[:, chunk], scoring, min_keys)
+            return exact.score_listed(probes, gallery, pairs[:, chunk], scoring, min_keys)
 
         return _hits_in_parallel(work, thread_chunks(pairs.shape[1], 256, 1 << 16))
 
@@ -141,7 +125,7 @@ class CpuBackend:
     ) -> Hits:
         def work(chunk: slice) -> Hits:
             listed = np.array(np.divmod(np.arange(chunk.start, chunk.stop), len(gallery)))
-            return self._score(probes, gallery, listed, scoring, min_keys)
+            return exact.score_listed(probes, gallery, listed, scoring, min_keys)
 
         return _hits_in_parallel(work, thread_chunks(len(probes) * len(gallery), 256, 1 << 16))
 
@@ -156,7 +140,7 @@ class CpuBackend:
         def work(chunk: slice) -> Hits:
             listed = slicing.candidate_pairs(candidates[chunk])
             listed[0] += chunk.start
-            return self._score(probes, gallery, listed, scoring, min_keys)
+            return exact.score_listed(probes, gallery, listed, scoring, min_keys)
 
         return _hits_in_parallel(work, thread_chunks(len(probes), most=32))
 
@@ -221,54 +205,18 @@ class CpuBackend:
         parallel(bound_tiles, self._tile_jobs(len(probes), len(codes), 8))
         return candidates
 
-    def _screen_terms(self, patterns: Patterns) -> tuple[Array, Array]:
-        """The terms and their lists' starts, kept while the same patterns come again."""
-        latest = getattr(self._scratch, "latest", None)
-        if latest and latest[0]() is patterns:
-            return latest[1], latest[2]
-        words = [frozen(array).view(np.int64) for array in (patterns.codes, patterns.first)]
-        couples = -(-len(patterns.codes) // 2)
-        starts = np.zeros(3 * couples + 1, np.int64)
+    def sketch(
+        self, templates: Templates, shape: SketchShape, shifts: Array, query: bool
+    ) -> Sketches:
+        sketcher = Sketcher.of(shape, shifts, query)
+        sketches = sketcher.empty(len(templates))
 
-        def lists(chunk: slice) -> tuple[Array, ...]:
-            own = (array[2 * chunk.start : 2 * chunk.stop] for array in words)
-            return *own, starts[3 * chunk.start : 3 * chunk.stop + 1]
+        def work(chunk: slice) -> None:
+            for whole, part in zip(sketches, sketcher(templates[chunk])[0], strict=True):
+                whole[chunk] = part
 
-        parts = [lists(chunk) for chunk in thread_chunks(couples, 32)]
-        parallel(lambda part: screen.count_terms(*part[:2], part[2][1:]), parts)
-        self._scratch.latest = None
-        terms = self._reused("screen", (starts.cumsum(out=starts)[-1],))
-        parallel(lambda part: screen.list_terms(*part, terms), parts)
-        self._scratch.latest = weakref.ref(patterns), terms, starts
-        return terms, starts
-
-    def screen(self, patterns: Patterns, grid: Array, levels: Array, cuts: Array) -> Array:
-        size, (terms, starts) = grid.shape[1], self._screen_terms(patterns)
-        own = (patterns.codes, patterns.second, np.minimum(cuts[0], MAX_CHOSEN_BITS), cuts[1])
-        order, places = np.argsort(levels, kind="stable"), frozen(np.arange(8 * size) * BYTES)
-
-        def work(job: tuple[slice, slice]) -> Array:
-            couples, run = job
-            chunk = slice(2 * couples.start, 2 * couples.stop)
-            taken = order[run.start * LANES : run.stop * LANES]
-            found = screen.screen_run(
-                terms,
-                starts[3 * couples.start : 3 * couples.stop + 1],
-                *(frozen(array[chunk]) for array in own),
-                frozen(gather(grid, taken)),
-                levels[taken],
-                places,
-                slicing.new_planes((run.stop - run.start) * (8 * size + 2 + LEVELS)),
-                slicing.new_planes(3 * slicing.COUNT_PLANES),
-                slicing.new_squares(),
-            )
-            found[:, 0] += chunk.start
-            found[:, 1] = taken[found[:, 1]]
-            return found
-
-        most = max(1, RUN_BYTES // (LANES * size))
-        jobs = self._tile_jobs(len(starts) // 3, len(levels), most)
-        return np.concatenate([np.empty((0, 3), np.int32), *parallel(work, jobs)]).T
+        parallel(work, thread_chunks(len(templates), 64, 4096))
+        return sketches
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         nodes: Array = aligned((len(templates), len(shifts), *shape.node_shape), np.uint32)
@@ -316,15 +264,14 @@ class CpuBackend:
         return selected
 
     def descend(self, probes: Array, nodes: Array, selected: Array, rule: Descent) -> Array:
-        queries = selected[1] + probes.shape[1] * np.arange(len(probes))[:, None]
-        # Taking the descents tree by tree reads each tree from memory once.
-        order = np.argsort(selected[0].ravel())
-        starts = np.stack([queries, selected[0], selected[2]], axis=-1).reshape(-1, 3)[order]
-        ends, numbers = np.empty((len(order), 4), np.int32), tuple(map(int, rule))
+        starts, numbers = frozen(selected, np.int32).reshape(3, -1), tuple(map(int, rule))
+        ends = np.empty((4, starts.shape[1]), np.int32)
 
-        def work(chunk: slice) -> None:
-            forest.descend(frozen(probes), frozen(nodes), starts[chunk], numbers, ends[chunk])
+        def work(trees: slice) -> None:
+            forest.descend(
+                frozen(probes), frozen(nodes), starts, (trees.start, trees.stop), numbers, ends
+            )
 
-        parallel(work, thread_chunks(len(order), 256))
-        ends[order] = ends.copy()
-        return ends.T.reshape(4, *selected.shape[1:])
+        if ends.size:
+            parallel(work, thread_chunks(len(nodes), 256 * len(nodes) // starts.shape[1] + 1))
+        return ends.reshape(4, *selected.shape[1:])

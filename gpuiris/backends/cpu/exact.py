@@ -3,9 +3,9 @@
 import numpy as np
 
 from gpuiris.backends.cpu import vectors as v
-from gpuiris.backends.cpu.vectors import BYTES, Vector, helper, kernel
-from gpuiris.core.scores import RANK_KEY_BITS
-from gpuiris.core.templates import Array
+from gpuiris.backends.cpu.vectors import BYTES, Vector, frozen, helper, kernel
+from gpuiris.core.scores import RANK_KEY_BITS, Hits, Scoring
+from gpuiris.core.templates import Array, Templates
 
 TOGETHER = 4  # gallery templates that share each load of the probe
 
@@ -153,3 +153,21 @@ def score_pairs(
 
 def new_scratch(code_bytes: int, shifts: int) -> Array:
     return v.aligned((shifts + TOGETHER + 1, 2, (code_bytes // 64 + 3) * 64), np.uint8)
+
+
+def score_listed(
+    probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, min_keys: Array
+) -> Hits:
+    """`Backend.score_pairs`, on the calling thread."""
+    out = np.empty((5, pairs.shape[1]), np.int32)
+    kept = score_pairs(
+        *map(frozen, (probes.codes, probes.masks, gallery.codes, gallery.masks)),
+        frozen(pairs, np.int32),
+        probes.columns,
+        scoring.shifts,
+        scoring.normalised,
+        frozen(min_keys, np.int64),
+        new_scratch(scoring.geometry.code_bytes, len(scoring.shifts)),
+        out,
+    )
+    return Hits.of(*out[:, :kept].copy())

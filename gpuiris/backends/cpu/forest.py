@@ -93,17 +93,44 @@ def transform(
                 v.store(group + (nodes.shape[2] - 1) * row_bytes, sizes)
 
 
+@helper
+def _by_tree(trees: Array, first: int, stop: int) -> Array:
+    """The indexes of those `trees` that lie from `first` up to `stop`, sorted by tree."""
+    starts = np.zeros(stop - first + 2, np.int64)
+    for tree in trees:
+        if first <= tree < stop:
+            starts[tree - first + 2] += 1
+    for index in range(2, len(starts)):
+        starts[index] += starts[index - 1]
+    order = np.empty(starts[-1], np.int64)
+    for index, tree in enumerate(trees):
+        if first <= tree < stop:
+            order[starts[tree - first + 1]] = index
+            starts[tree - first + 1] += 1
+    return order
+
+
 @kernel
-def descend(probes: Array, nodes: Array, starts: Array, rule: tuple[int, ...], ends: Array) -> None:
-    """`starts` (count, 3) holds each descent's probe node, counted along `probes`; its tree; and
-    the root's similarity. `ends` is (count, 4).
+def descend(
+    probes: Array,
+    nodes: Array,
+    selected: Array,
+    trees: tuple[int, int],
+    rule: tuple[int, ...],
+    ends: Array,
+) -> None:
+    """Fill `ends` (4, descents) for those of `selected` (3, descents) in the range `trees`.
+
+    They are taken tree by tree, so that each tree is read from memory once.
     """
     words, row_bytes = nodes.shape[2] - 1, 4 * nodes.shape[3]
     size, leaves = (words + 1) * row_bytes, nodes.shape[1] // 2 + 1
     quick, ordered, enough, leap = rule
-    for i in range(len(starts)):
-        query, tree = v.address(probes) + starts[i, 0] * size, starts[i, 1] * nodes.shape[1]
-        node, similarity, compared, gain = 1, starts[i, 2], 0, 0
+    each = selected.shape[1] // len(probes)
+    for i in _by_tree(selected[0], trees[0], trees[1]):
+        query = v.address(probes) + (i // each * probes.shape[1] + selected[1, i]) * size
+        tree = selected[0, i] * nodes.shape[1]
+        node, similarity, compared, gain = 1, selected[2, i], 0, 0
         while 0 < node < leaves and similarity < enough and gain < leap:
             child, before = v.address(nodes) + (tree + 2 * node - 2) * size, similarity
             quick_step = quick and before != UNKNOWN_SIMILARITY
@@ -118,4 +145,4 @@ def descend(probes: Array, nodes: Array, starts: Array, rule: tuple[int, ...], e
                 gain = max(gain, similarity - before)
             if ordered and similarity < before:
                 node = 0
-        ends[i, 0], ends[i, 1], ends[i, 2], ends[i, 3] = node, similarity, compared, gain
+        ends[0, i], ends[1, i], ends[2, i], ends[3, i] = node, similarity, compared, gain

@@ -1,7 +1,9 @@
-"""The cascade's screen: stage one on bit-sliced tiles, stage two by population counts.
+"""The screen: stage one on bit-sliced tiles of sketches, stage two by population counts.
 
-Stage one takes the patterns in couples. Each couple has three lists of terms: the bits that both
-compare with the same value, which are counted once; and what is left of each.
+A tile has a plane for each bit of the narrow sketch, then a plane of zeros and one of ones. The
+count for a probe's first query is the sum of the planes at its set bits. Neighbouring queries
+differ in few bits, so each later count is the one before, plus the planes of the bits that come
+on, less those of the bits that go off. Each plane that is added or taken away is a *term*.
 """
 
 import numpy as np
@@ -10,169 +12,130 @@ from gpuiris.backends.cpu import slicing
 from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.slicing import COUNT_PLANES, SHORT
 from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, helper, kernel
-from gpuiris.backends.protocol import LEVELS
 from gpuiris.core.templates import Array
 
-TERM_BYTES = 1 << 18  # of patterns' terms that stay in the L2 cache while every tile passes
-NUMBER = COUNT_PLANES * BYTES
+SPARE_PLANES = 2
+
+
+@kernel
+def slice_sketches(sketches: Array, plane_offsets: Array, tiles: Array, squares: Array) -> None:
+    """Fill `tiles` (tiles, planes, WORDS), which start as zeros."""
+    for tile in range(len(tiles)):
+        rows = sketches[tile * LANES : (tile + 1) * LANES]
+        slicing.slice_tile(rows, plane_offsets, v.address(tiles[tile]), squares)
+        tiles[tile, -1] = -1
 
 
 @helper
-def _split(codes: Array, chosen: Array, couple: int, lists: Array) -> None:
-    """Fill `lists` (3, 2, words) with each list's zeros and ones. A last odd pattern is doubled."""
-    one, other = 2 * couple, min(2 * couple + 1, len(codes) - 1)
-    for word in range(codes.shape[1]):
-        a, b = codes[one, word], codes[other, word]
-        shared = chosen[one, word] & chosen[other, word] & ~(a ^ b)
-        only_a, only_b = chosen[one, word] ^ shared, chosen[other, word] ^ shared
-        lists[0, 0, word], lists[0, 1, word] = shared & ~a, shared & a
-        lists[1, 0, word], lists[1, 1, word] = only_a & ~a, only_a & a
-        lists[2, 0, word], lists[2, 1, word] = only_b & ~b, only_b & b
+def _list_planes(bits: int, word: int, terms: Array, index: int, stride: int) -> int:
+    """Write the offsets of a word's set bits from `terms[index]` on; return the next index."""
+    while bits:
+        terms[index] = (64 * word + v.trailing_zeros(bits)) * BYTES
+        bits &= bits - 1
+        index += stride
+    return index
 
 
-@kernel
-def count_terms(codes: Array, chosen: Array, lengths: Array) -> None:
-    """Fill `lengths`, three for each couple."""
-    lists = np.empty((3, 2, codes.shape[1]), np.int64)
-    for couple in range(len(lengths) // 3):
-        _split(codes, chosen, couple, lists)
-        for kind in range(3):
-            zeros = ones = 0
-            for word in range(codes.shape[1]):
-                zeros += v.word_ones(lists[kind, 0, word])
-                ones += v.word_ones(lists[kind, 1, word])
-            lengths[3 * couple + kind] = (2 * max(zeros, ones) + SHORT - 1) // SHORT * SHORT
+@helper
+def _list_terms(queries: Array, cuts: Array, terms: Array, starts: Array, limits: Array) -> None:
+    """List the terms of int64 `queries` (probes, groups, words), one query after another.
 
-
-@kernel
-def list_terms(codes: Array, chosen: Array, starts: Array, terms: Array) -> None:
-    """Fill `terms` with each list's planes for `slicing.count`.
-
-    A chosen zero differs where its plane is set, and a chosen one where it is not. The fewer of
-    the two are filled up with the planes that follow the grid's: all zeros, then all ones.
+    Query i has the terms from `starts[i]` up to `starts[i + 1]`, and passes the rows whose running
+    count reaches `limits[i]`.
     """
-    words = codes.shape[1]
-    lists, planes = np.empty((3, 2, words), np.int64), np.empty((2, 64 * words + SHORT), np.int64)
-    for couple in range(len(starts) // 3):
-        _split(codes, chosen, couple, lists)
-        for kind in range(3):
-            first, stop = starts[3 * couple + kind], starts[3 * couple + kind + 1]
-            for value in range(2):
-                own = at = v.address(planes) + value * planes.strides[0]
-                for word in range(words):
-                    bits = lists[kind, value, word]
-                    end = at + 8 * v.word_ones(bits)
-                    # Six at a time, whether they are there or not, spares a mispredicted branch.
-                    while True:
-                        for _ in range(6):
-                            v.store_word(at, 64 * word + v.trailing_zeros(bits))
-                            bits, at = bits & bits - 1, at + 8
-                        if not bits:
-                            break
-                    at = end
-                for spare in range(at, own + 4 * (stop - first), 8):
-                    v.store_word(spare, 64 * words + value)
-            for term in range((stop - first) // 2):
-                both = (planes[0, term] | planes[1, term] << 32) * BYTES
-                v.store_word(v.address(terms) + 4 * first + 8 * term, both)
-
-
-@helper
-def _first_stage(
-    tile: int,
-    lanes: int,
-    levels: range,
-    terms: int,
-    starts: Array,
-    cuts: Array,
-    numbers: int,
-    marks: Array,
-) -> None:
-    """Write a vector at the start of each pattern's row of `marks`. `lanes` addresses a plane for
-    each level, and `numbers` a zero and room for two more."""
-    shared, counted = numbers + NUMBER, numbers + 2 * NUMBER
-    for number in range(len(starts) - 1):
-        kind, pattern = number % 3, number // 3 * 2 + number % 3 - 1
-        offsets, length = terms + 4 * starts[number], starts[number + 1] - starts[number]
-        start, out = (shared, counted) if kind else (numbers, shared)
-        slicing.count(tile, offsets, length, start, out)
-        if kind and pattern < len(cuts):
-            passed = v.splat(0)
-            for level in levels:
-                own, above = (
-                    v.load(lanes + level * BYTES),
-                    slicing.exceeds(out, cuts[pattern, level]),
-                )
-                passed = v.either(passed, v.differ(own, v.both(own, above)))
-            v.store(v.address(marks) + pattern * marks.strides[0], passed)
+    probes, groups, words = queries.shape
+    zeros_plane, ones_plane = 64 * words * BYTES, (64 * words + 1) * BYTES
+    start = 0
+    for probe in range(probes):
+        excess = 0
+        for group in range(groups):
+            added, removed, stride = start, start + 1, 2 if group else 1
+            for word in range(words):
+                now = queries[probe, group, word]
+                before = queries[probe, group - 1, word] if group else 0
+                added = _list_planes(now & ~before, word, terms, added, stride)
+                removed = _list_planes(before & ~now, word, terms, removed, stride)
+            # A plane is taken away by adding its complement, which adds one too many.
+            excess += (removed - start) // 2
+            stop = start + (max(added, removed - 1) - start + SHORT - 1) // SHORT * SHORT
+            terms[added:stop:stride] = zeros_plane
+            if group:
+                terms[removed:stop:stride] = ones_plane
+            query = probe * groups + group
+            starts[query], starts[query + 1] = start, stop
+            limits[query] = min(max(cuts[probe, group], 0), 64 * words + 1) + excess
+            start = stop
 
 
 @kernel
-def screen_run(
-    terms: Array,
-    starts: Array,
-    own_codes: Array,
-    second: Array,
-    cuts: Array,
-    second_cuts: Array,
-    codes: Array,
-    levels: Array,
-    places: Array,
-    planes: Array,
-    numbers: Array,
-    squares: Array,
+def screen_tiles(
+    narrow_queries: Array,
+    narrow_cuts: Array,
+    wide_queries: Array,
+    wide_cuts: Array,
+    groups: Array,
+    tiles: Array,
+    wide_rows: Array,
+    bias: Array,
+    rows_met: Array,
 ) -> Array:
-    """The patterns, rows and second counts that pass, as (count, 3).
+    """The probes and rows that pass both stages, as int32 (2, count) in order of probe.
 
-    The rows come in order of level, so most tiles have one cut-off. Each tile takes a plane for
-    each bit, two constant ones, and one that marks each level's lanes; all start as zeros.
+    A probe meets the first `rows_met[probe]` rows.
     """
-    size, tiles = codes.shape[1], (len(codes) + LANES - 1) // LANES
-    tile_planes = 8 * size + 2 + LEVELS
-    base = v.address(planes)
-    for tile in range(tiles):
-        first = tile * tile_planes
-        slicing.slice_tile(
-            codes[tile * LANES : (tile + 1) * LANES], places, base + first * BYTES, squares
-        )
-        planes[first + 8 * size + 1] = -1
-        for lane in range(min(LANES, len(codes) - tile * LANES)):
-            level = levels[tile * LANES + lane]
-            planes[first + 8 * size + 2 + level, lane >> 6] |= 1 << (lane & 63)
-    couples = max(1, TERM_BYTES * (len(starts) // 3) // max(1, 4 * (starts[-1] - starts[0])))
-    marks = np.empty((min(2 * couples, len(cuts)), tiles * WORDS), np.int64)
-    found, count = np.empty((1024, 3), np.int32), 0
-    for first in range(0, len(cuts), 2 * couples):
-        last = min(first + 2 * couples, len(cuts))
-        lists = starts[first // 2 * 3 : (last + 1) // 2 * 3 + 1]
-        for tile in range(tiles):
-            own = base + tile * tile_planes * BYTES
-            held = range(levels[tile * LANES], levels[min(len(codes), (tile + 1) * LANES) - 1] + 1)
-            _first_stage(
-                own,
-                own + (8 * size + 2) * BYTES,
-                held,
-                v.address(terms),
-                lists,
-                cuts[first:last],
-                v.address(numbers),
-                marks[:, tile * WORDS :],
-            )
-        listed = slicing.candidate_pairs(marks[: last - first])
-        if count + listed.shape[1] > len(found):
-            room = np.empty((count + listed.shape[1], 3), np.int32)
-            found = np.concatenate((found[:count], room))
-        for i in range(listed.shape[1]):
-            pattern, row = first + listed[0, i], np.int64(listed[1, i])
-            own, bits = v.address(own_codes) + pattern * size, v.address(second) + pattern * size
-            theirs = v.address(codes) + row * size
-            ahead = v.address(codes) + np.int64(listed[1, min(i + 6, listed.shape[1] - 1)]) * size
-            sums = v.splat(0)
-            for at in range(0, size, BYTES):
-                v.prefetch(ahead + at)
-                differing = v.differ(v.load(own + at), v.load(theirs + at))
-                sums = v.add(sums, v.count_ones(v.both(differing, v.load(bits + at))))
-            if v.total(sums) <= second_cuts[pattern, levels[row]]:
-                found[count, 0], found[count, 1], found[count, 2] = pattern, row, v.total(sums)
-                count += 1
-    return found[:count]
+    (probes, group_count, words), size = narrow_queries.shape, wide_rows.shape[1]
+    queries = probes * group_count
+    # At worst, every bit comes on and is paired with a term that does nothing.
+    terms = np.empty(queries * (128 * words + SHORT), np.uint32)
+    starts, limits = np.empty((2, queries + 1), np.int64)
+    _list_terms(narrow_queries, narrow_cuts, terms, starts, limits)
+    # Two numbers, of which the first stays zero, and one plane. They start on a cache line.
+    numbers = np.zeros((2 * COUNT_PLANES + 3, WORDS), np.int64)
+    survivors = np.empty((queries * LANES, 2), np.int64)
+    candidates = np.zeros((probes, len(tiles) * WORDS), np.int64)
+    for tile in range(len(tiles)):
+        zero = (v.address(numbers) + 63) & -64
+        running, passed = zero + COUNT_PLANES * BYTES, zero + 2 * COUNT_PLANES * BYTES
+        planes, listed = v.address(tiles) + tile * tiles.strides[0], 0
+        for probe in range(probes):
+            if rows_met[probe] <= tile * LANES:
+                continue
+            for query in range(probe * group_count, (probe + 1) * group_count):
+                offsets = v.address(terms) + 4 * starts[query]
+                length = starts[query + 1] - starts[query]
+                if query == probe * group_count:
+                    slicing.count_unsigned(planes, offsets, length, zero, running)
+                else:
+                    slicing.count(planes, offsets, length, running, running)
+                lanes = slicing.reaches(running, limits[query])
+                if not v.any_set(lanes):
+                    continue
+                v.store(passed, lanes)
+                for word in range(WORDS):
+                    bits = v.load_word(passed + 8 * word)
+                    while bits:
+                        row = tile * LANES + 64 * word + v.trailing_zeros(bits)
+                        bits &= bits - 1
+                        if row < rows_met[probe]:
+                            survivors[listed, 0], survivors[listed, 1] = query, row
+                            listed += 1
+                            # The wide sketch arrives from memory while stage one goes on.
+                            for line in range(0, size, 64):
+                                v.prefetch(v.address(wide_rows) + row * size + line)
+        for survivor in range(listed):
+            probe, group = divmod(survivors[survivor, 0], group_count)
+            row = survivors[survivor, 1]
+            row_bits = v.address(wide_rows) + row * size
+            for shift in range(groups[group], groups[group + 1]):
+                query_bits = v.address(wide_queries) + (probe * wide_cuts.shape[1] + shift) * size
+                sums = v.splat(0)
+                for at in range(0, size, BYTES):
+                    common = v.both(v.load(query_bits + at), v.load(row_bits + at))
+                    sums = v.add(sums, v.count_ones(common))
+                if v.total(sums) + bias[row] >= wide_cuts[probe, shift]:
+                    candidates[probe, row >> 6] |= 1 << (row & 63)
+                    break
+    # Numba frees an array after its last use by name, and these two are used by their addresses.
+    v.keep_alive(terms)
+    v.keep_alive(numbers)
+    return slicing.candidate_pairs(candidates)

@@ -25,7 +25,7 @@ from gpuiris.backends.cpu.vectors import (
 from gpuiris.core.templates import Array
 
 BLOCK, SHORT = 64, 16  # planes that one pass of the adder tree takes, and a pass at the end
-COUNT_PLANES = 12
+COUNT_PLANES = 13
 MAX_BLOCKS = (1 << COUNT_PLANES) // BLOCK - 1
 
 
@@ -44,7 +44,9 @@ def _full_add(builder: Any, a: Any, b: Any, c: Any, invert: bool = False) -> tup
     return builder.xor(odd, a), builder.or_(builder.and_(b, c), builder.and_(odd, a))
 
 
-def _add_block(builder: Any, base: Any, offsets: Any, size: int, slots: list[Any]) -> None:
+def _add_block(
+    builder: Any, base: Any, offsets: Any, size: int, slots: list[Any], signed: bool
+) -> None:
     """Add `size` planes, a power of two, to the number in `slots`."""
     sums = [builder.load(slot) for slot in slots]
 
@@ -58,8 +60,8 @@ def _add_block(builder: Any, base: Any, offsets: Any, size: int, slots: list[Any
         if level == 2:
             # Three planes meet before the running sum does, which halves its chain of latency.
             a, b, c, d = *two_planes(first), *two_planes(first + 2)
-            low, one = _full_add(builder, a, c, b, invert=True)
-            sums[0], other = _full_add(builder, low, sums[0], d, invert=True)
+            low, one = _full_add(builder, a, c, b, invert=signed)
+            sums[0], other = _full_add(builder, low, sums[0], d, invert=signed)
         else:
             one, other = (carry_of(first + (half << level - 1), level - 1) for half in (0, 1))
         sums[level - 1], carry = _full_add(builder, sums[level - 1], one, other)
@@ -73,13 +75,9 @@ def _add_block(builder: Any, base: Any, offsets: Any, size: int, slots: list[Any
         builder.store(value, slot)
 
 
-@primitive(types.none, v.word, v.word, v.word, v.word, v.word)
-def count(builder: Any, base: Any, offsets: Any, terms: Any, start: Any, out: Any) -> None:
-    """Store at `out` the number at `start` plus a signed sum of planes, in `COUNT_PLANES` bits.
-
-    `offsets` addresses uint32 byte offsets from `base`: `terms` of them, a multiple of `SHORT`.
-    Terms 0, 2, 4, ... add their plane, and terms 1, 3, 5, ... add its complement.
-    """
+def _emit_count(
+    builder: Any, base: Any, offsets: Any, terms: Any, start: Any, out: Any, signed: bool
+) -> None:
     plane_starts = [I64(plane * BYTES) for plane in range(COUNT_PLANES)]
     slots = [cgutils.alloca_once(builder, REGISTER) for _ in plane_starts]
     for slot, offset in zip(slots, plane_starts, strict=True):
@@ -87,19 +85,42 @@ def count(builder: Any, base: Any, offsets: Any, terms: Any, start: Any, out: An
     whole = builder.and_(terms, I64(-BLOCK))
     for first, stop, size in ((I64(0), whole, BLOCK), (whole, terms, SHORT)):
         with cgutils.for_range_slice(builder, first, stop, I64(size)) as (term, _):
-            _add_block(builder, base, builder.add(offsets, builder.mul(term, I64(4))), size, slots)
+            _add_block(
+                builder, base, builder.add(offsets, builder.mul(term, I64(4))), size, slots, signed
+            )
     for slot, offset in zip(slots, plane_starts, strict=True):
         v.emit_store(builder, builder.add(out, offset), builder.load(slot))
 
 
+@primitive(types.none, v.word, v.word, v.word, v.word, v.word)
+def count(builder: Any, *arguments: Any) -> None:
+    """count(base, offsets, terms, start, out): store at `out` the number at `start` plus a signed
+    sum of planes, modulo 2^COUNT_PLANES.
+
+    `offsets` addresses uint32 byte offsets from `base`: `terms` of them, a multiple of `SHORT`.
+    Terms 0, 2, 4, ... add their plane, and terms 1, 3, 5, ... add its complement.
+    """
+    _emit_count(builder, *arguments, signed=True)  # type: ignore[misc]
+
+
+@primitive(types.none, v.word, v.word, v.word, v.word, v.word)
+def count_unsigned(builder: Any, *arguments: Any) -> None:
+    """As `count`, but every term adds its plane."""
+    _emit_count(builder, *arguments, signed=False)  # type: ignore[misc]
+
+
 @helper
-def exceeds(number: int, limit: int) -> v.Vector:
-    """The lanes in which a count is above `limit`, which is from -1 to below 2^COUNT_PLANES."""
-    above = v.splat(limit >> 63)
-    for plane in range(COUNT_PLANES):
-        bit, clear = v.load(number + plane * BYTES), v.splat((max(limit, 0) >> plane & 1) - 1)
-        above = v.either(v.both(bit, clear), v.both(above, v.either(bit, clear)))
-    return above
+def reaches(number: int, limit: int) -> v.Vector:
+    """The lanes in which a count is at least `limit`.
+
+    Both are taken modulo 2^COUNT_PLANES, and must truly differ by less than half of that.
+    """
+    carry, addend = v.splat(0), -limit
+    for plane in range(COUNT_PLANES - 1):
+        bit, added = v.load(number + plane * BYTES), v.splat(-(addend >> plane & 1))
+        carry = v.either(v.both(bit, added), v.both(carry, v.either(bit, added)))
+    sign = v.differ(v.load(number + (COUNT_PLANES - 1) * BYTES), carry)
+    return v.differ(sign, v.splat((addend >> COUNT_PLANES - 1 & 1) - 1))
 
 
 @helper

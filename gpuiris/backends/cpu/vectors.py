@@ -141,6 +141,12 @@ def total(builder: Any, value: Any) -> Any:
     return emit_call(builder, f"llvm.vector.reduce.add.v{WORDS}i64", I64, value)
 
 
+@primitive(types.boolean, vector)
+def any_set(builder: Any, value: Any) -> Any:
+    merged = emit_call(builder, f"llvm.vector.reduce.or.v{WORDS}i64", I64, value)
+    return builder.icmp_unsigned("!=", merged, I64(0))
+
+
 @primitive(word, word)
 def word_ones(builder: Any, value: Any) -> Any:
     return builder.ctpop(value)
@@ -169,6 +175,12 @@ def address(array: Array) -> int:
     return int(np.int64(array.ctypes.data))
 
 
+@helper
+def keep_alive(array: Array) -> None:
+    """A use of `array`, to be placed after the last use of its address."""
+    prefetch(address(array))
+
+
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """Zeros that start on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -182,10 +194,3 @@ def frozen(array: Array, dtype: Any = None) -> Array:
     view = np.ascontiguousarray(array, dtype).view()
     view.flags.writeable = False
     return view
-
-
-def gather(array: Array, rows: Array) -> Array:
-    """`array[rows]`, starting on a cache line."""
-    gathered = aligned((len(rows), *array.shape[1:]), array.dtype)
-    np.take(array, rows, 0, gathered, "clip")
-    return gathered

@@ -1,66 +1,102 @@
-"""Runs every kernel on a small input and compares it with the reference."""
+"""Runs each kind of search on a small input, and compares it with the reference."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
-from gpuiris.backends.cuda import FULL, CudaBackend
-from gpuiris.backends.protocol import FULL_WEIGHT, LEVELS, Backend, Descent, FilterShape, Patterns
+from gpuiris.backends.blocks import Block, MemoryPart
+from gpuiris.backends.cuda import CudaBackend
+from gpuiris.backends.cuda.scan import EVERY_SHIFT
+from gpuiris.backends.protocol import (
+    FULL_WEIGHT,
+    Backend,
+    Descent,
+    FilterShape,
+    ForestSearch,
+    Found,
+    Request,
+)
 from gpuiris.backends.reference import NumpyBackend
+from gpuiris.backends.sketches import LEVELS, Screen, SketchShape, Stage
 from gpuiris.core.scores import NO_MIN_KEY, Scoring
-from gpuiris.core.templates import Geometry, Templates
+from gpuiris.core.templates import Array, Geometry, Rows, Templates
+
+ROWS, UNSHIFTED = 140, np.zeros(1, np.int64)
 
 
-def _checks(cuda: CudaBackend) -> Iterator[tuple[str, Any, Any]]:
+@dataclass(frozen=True)
+class _Index:
+    arrays: dict[str, Array]
+
+    def read(self, name: str, rows: Rows = slice(None)) -> Array:
+        return self.arrays[name]
+
+
+def _comparable(found: Found, request: Request) -> list[Any]:
+    hits = found.hits.ranked(request.scoring, request.top)
+    return [*hits.columns(), found.scored, found.compared]
+
+
+def _checks(cuda: CudaBackend) -> Iterator[tuple[str, list[Any], list[Any]]]:
     reference, random = NumpyBackend(), np.random.default_rng(0)
-
-    def both(call: Callable[[Backend], Any]) -> tuple[Any, Any]:
-        return call(cuda), call(reference)
-
-    def noise(*shape: int) -> Any:
-        return random.integers(0, 256, shape, np.uint8)
-
-    # More than one tile each way, and more steps than the pipeline has stages.
-    geometry = Geometry(8, 205)
-    codes = (random.random((260, 8, 205)) < 0.2).cumsum(axis=-1) % 2 == 1
+    geometry = Geometry(8, 109)
+    codes = (random.random((ROWS, 8, 109)) < 0.2).cumsum(axis=-1) % 2 == 1
     gallery = Templates.pack(codes, random.random(codes.shape) < 0.95)
-    probes, scoring, rows = gallery[::12].rotated(2), Scoring(geometry, 3), slice(3, 260)
-    min_keys = np.full(len(probes), scoring.min_key(0.44))
-    expected = reference.scan(probes, gallery, rows, scoring, min_keys).by_pair().columns()
-    for name, group in (("filter_full", FULL), ("filter_bound", 2)):
-        yield (
-            name,
-            cuda.scan(probes, gallery, rows, scoring, min_keys, group).by_pair().columns(),
-            expected,
-        )
-    pairs, raw = np.array([np.arange(len(probes))] * 2), Scoring(geometry, 3, normalised=False)
-    min_keys = np.full(len(probes), NO_MIN_KEY)
-    yield (
-        "score_pairs",
-        *both(lambda b: b.score_pairs(probes, gallery, pairs, raw, min_keys).by_pair().columns()),
-    )
+    probes, scoring = gallery[::20].rotated(2), Scoring(geometry, 3)
+    min_keys = np.full(len(probes), scoring.min_key(0.45))
+    request = Request(probes, scoring, min_keys, np.arange(len(probes)) * 10 + 90)
 
-    grid, levels = noise(260, 128), noise(259) % LEVELS
-    patterns = Patterns(noise(70, 128), noise(70, 128), noise(70, 128))
-    cuts = random.integers(235, 265, (2, 70, LEVELS), np.int32)
-    passed = both(lambda b: np.unique(b.screen(patterns, grid, levels, cuts), axis=1))
-    yield "filter_screen or second_stage", *passed
+    narrow, wide = SketchShape(geometry, 1024, 64), SketchShape(geometry, 1024)
+    shape, shifts = FilterShape(geometry, 8, 11, (0,)), np.array([0, -2])
+    nodes = reference.bloom_filters(gallery, shape, shifts)
+    index = {
+        "narrow": reference.sketch(gallery, narrow, UNSHIFTED, False).bits[:, 0],
+        "wide": reference.sketch(gallery, wide, UNSHIFTED, False).bits[:, 0],
+        "bias": random.integers(-5, 5, ROWS, np.int32),
+        "roots": nodes[: ROWS // 4, 1].copy(),
+        "nodes": nodes.reshape(-1, *shape.node_shape)[: ROWS // 4 * 6].reshape(
+            -1, 6, *shape.node_shape
+        ),
+        "weights": random.integers(FULL_WEIGHT // 2, FULL_WEIGHT, ROWS // 4, np.int32),
+    }
+    blocks = [Block([MemoryPart(gallery, 5)], index_of=lambda part: _Index(index))]
 
-    shape, shifts = FilterShape(geometry, 6, 11, (0, 2)), np.array([0, -2])
-    nodes, expected_nodes = both(lambda b: b.bloom_filters(gallery[:60], shape, shifts))
-    yield "bloom_transform", nodes, expected_nodes
-    own = nodes[:5]
-    roots = nodes[20:57, 1].copy()
-    trees = np.tile(nodes, (2, 1, 1, 1)).reshape(40, 6, *nodes.shape[2:])
-    weights = random.integers(FULL_WEIGHT // 2, FULL_WEIGHT, 37, np.int32)
-    selected, expected_roots = both(lambda b: b.select_roots(own, roots, weights, 4))
-    yield "score_roots or select_roots", selected, expected_roots
-    for rule in (Descent(), Descent(quick=True, ordered=True, leap=150_000)):
-        arguments = (own, trees, selected, rule)
-        yield "descend", cuda.descend(*arguments), reference.descend(*arguments)
+    def both(request: Request, search: Callable[[Any], Callable[[], Found]]) -> list[list[Any]]:
+        backends: tuple[Backend, ...] = (cuda, reference)
+        return [_comparable(search(b.prepare(request))(), request) for b in backends]
+
+    best = replace(request, min_keys=np.full(len(probes), NO_MIN_KEY), top=2)
+    for name, asked, group in (
+        ("exact", request, EVERY_SHIFT),
+        ("bound", request, 2),
+        ("top K", best, EVERY_SHIFT),
+    ):
+        found = cuda.prepare(asked).scan(blocks, group)(), reference.prepare(asked).scan(blocks)()
+        yield name, _comparable(found[0], asked), _comparable(found[1], asked)
+
+    table = np.arange(LEVELS + 1, dtype=np.int32) // 16
+    stages = Stage(narrow, np.array([-3, 0, 3]), table), Stage(wide, np.arange(-3, 4), table)
+    screen = Screen(*stages, np.array([0, 2, 5, 7]), 1, 600, 1)
+    ours, expected = both(request, lambda batch: batch.screen(blocks, screen))
+    yield "screen", ours, expected
+
+    quick = Descent(quick=True, ordered=True, leap=150_000)
+    for search in (
+        ForestSearch(probes, shape, shifts, 4, Descent(), lambda trees: 3),
+        ForestSearch(probes, shape, shifts, 4, quick, lambda trees: 9),
+        ForestSearch(probes, shape, UNSHIFTED, 4, Descent(), lambda trees: trees),
+    ):
+        everything = Request.of(probes, scoring, best.min_keys)
+        ours, expected = both(everything, methodcaller("search_forests", blocks, search))
+        yield "forest", ours, expected
 
 
 def first_fault(cuda: CudaBackend) -> str | None:
-    """The name of the first kernel that disagrees with the reference."""
-    return next((name for name, *results in _checks(cuda) if not np.array_equal(*results)), None)
+    """The first search that disagrees with the reference."""
+    for name, ours, expected in _checks(cuda):
+        if not all(map(np.array_equal, ours, expected)):
+            return name
+    return None

@@ -6,18 +6,20 @@ against the leaves that it reaches.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpuiris.backends.protocol import UNKNOWN_SIMILARITY, Backend, Descent
+from gpuiris.backends.blocks import Block, one_by_one
+from gpuiris.backends.host import unranked_roots
+from gpuiris.backends.protocol import Backend, Descent, ForestSearch, Found, Request
 from gpuiris.core.errors import InputError
 from gpuiris.core.scores import Hits, Scoring
 from gpuiris.core.templates import Array, Templates, chunks
-from gpuiris.gallery import Gallery, Segment
-from gpuiris.methods.base import Goal, Method, Options, ProbeBatch
+from gpuiris.gallery import Gallery
+from gpuiris.methods.base import Goal, Method, Options, ProbeBatch, QueuedHits
 from gpuiris.methods.bloom import model
 from gpuiris.methods.bloom.filters import UNSHIFTED, Transform, empty_forest, insert, root_weights
 
@@ -25,6 +27,7 @@ MIN_TREES, MIN_LEAVES = 16, 256  # in the trees descended in each segment, howev
 MAX_FILTERS = 1 << 14  # keeps a similarity within 31 bits
 MAX_FOREST_BYTES = 9 << 30  # for one segment
 SAMPLE = 64
+ENROLMENT_STEP = 2048  # a record searches the forest as it stood at the next multiple of this
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Bloom(Method, Transform):
     """
 
     name = "bloom"
+    usual_speedup = 4
     options: ClassVar[Mapping[str, tuple[float, float]]] = {
         "height": (1, 14),
         "width": (1, 4096),
@@ -156,16 +160,21 @@ class Bloom(Method, Transform):
             selected = backend.select_roots(probes, read("roots", slice(trees)), weights, count)
             compared += probes.shape[1] * trees
         else:  # nothing needs the roots
-            selected = np.zeros((3, len(probes), trees), np.int32)
-            selected[0], selected[2] = np.arange(trees), UNKNOWN_SIMILARITY
+            selected = unranked_roots(len(probes), trees)
         nodes = read("nodes", selected[0].ravel())
         if self.first:
             selected = np.take_along_axis(selected, np.argsort(-selected[2:], kind="stable"), 2)
+        # A device makes all the descents in less time than it takes to be asked for each round.
+        at_once = backend.capacity.queue_depth > 0
+        every_end = backend.descend(probes, nodes, selected, rule) if at_once else None
         for chunk in chunks(count, 1 if self.first else count):
             active = np.flatnonzero(~done)
             starts = selected[:, active, chunk]
-            active_probes = probes if len(active) == len(probes) else probes[active]
-            node, similarity, steps, gain = backend.descend(active_probes, nodes, starts, rule)
+            if every_end is None:
+                active_probes = probes if len(active) == len(probes) else probes[active]
+                node, similarity, steps, gain = backend.descend(active_probes, nodes, starts, rule)
+            else:
+                node, similarity, steps, gain = every_end[:, active, chunk]
             compared[active] += steps.sum(axis=1)
             columns = (starts[0], node, similarity, gain)
             tree, node, similarity, gain = (column.ravel() for column in columns)
@@ -174,41 +183,98 @@ class Bloom(Method, Transform):
             if done.all():
                 break
 
-    def prepare(self, batch: ProbeBatch) -> Array:
-        return self.filters(batch.probes, batch.backend, self.shifts(batch.goal.scoring))
+    def probe_bytes(self, scoring: Scoring) -> int:
+        return 4 * len(self.shifts(scoring)) * math.prod(self.shape(scoring.geometry).node_shape)
 
-    def search(self, batch: ProbeBatch, prepared: Array, segment: Segment, rows: int) -> Hits:
-        leaves, trees = self.leaves, -(-rows // self.leaves)
-        forest, bits = self.index(segment, batch.backend), self.shape(batch.gallery.geometry).bits
-        count, weights = self.descended(trees, batch.goal.top or 0), forest.read("weights")[:trees]
-        # Probes that are not the gallery's own records count as coming after all its rows.
-        start = rows if batch.enrolled_at is None else batch.enrolled_at - segment.first
-        probe_rows = start + np.arange(len(prepared))
-        done, found = np.zeros(len(prepared), bool), []
-        for ends in self.rounds(batch.backend, prepared, forest.read, weights, count, done):
-            batch.spend("node_comparisons", ends.compared, bits)
-            reached = (ends.tree - 1) * leaves + ends.node
-            real = (ends.node >= leaves) & (reached < rows)
-            found.append(batch.score(segment, ends.probe[real], reached[real]))
-            matched = found[-1][batch.goal.matches(found[-1])]
-            done[matched.probe[matched.gallery < probe_rows[matched.probe]]] = True
-        hits = Hits.join(found)
-        matched = hits[batch.goal.matches(hits)]
-
-        # A descent yields one leaf, which hides any other mate in that tree, and a probe that is
-        # itself enrolled descends to its own leaf. So all the leaves of such trees are scored.
-        enrolled = np.flatnonzero(probe_rows < rows)
-        probes = np.concatenate([matched.probe, enrolled])
-        opened = np.concatenate([matched.gallery, probe_rows[enrolled]]) // leaves
-        others = (opened * leaves)[:, None] + np.arange(leaves)
-        found.append(
-            batch.score(segment, probes[np.nonzero(others < rows)[0]], others[others < rows])
+    def queue(self, batch: ProbeBatch, blocks: Sequence[Block]) -> QueuedHits:
+        request, goal = batch.request, batch.goal
+        if batch.enrolled:
+            # Roots hold later records too, so a record sees whole trees beyond its own.
+            step = min(ENROLMENT_STEP, batch.gallery.manifest.segment_rows)
+            request = replace(request, stops=(request.stops // step + 1) * step)
+        request = replace(request, kept_key=goal.min_key)
+        forest = ForestSearch(
+            self.arranged(batch.probes),
+            self.shape(goal.scoring.geometry),
+            self.shifts(goal.scoring),
+            self.leaves,
+            Descent(bool(self.quick), bool(self.ordered)),
+            lambda trees: self.descended(trees, goal.top or 0),
         )
+        batch.prepared = batch.backend.prepare(request)
+        queued = None if self.first else batch.prepared.search_forests(blocks, forest)
 
-        # Where most of the chosen trees hold a mate, the others may too.
-        crowded = np.flatnonzero(
-            np.bincount(matched.probe, minlength=len(prepared)) > max(1, count // 2)
-        )
-        if len(crowded) and count < trees:
-            found.append(batch.scan(segment.templates(slice(rows)), rows, crowded))
-        return Hits.join(found).distinct()
+        def collect() -> Hits:
+            found = queued() if queued else self._first_matches(batch, request, blocks, forest)
+            batch.spend("node_comparisons", found.compared, forest.shape.bits)
+            batch.spend_on_scores(found.scored)
+            matched = found.hits[goal.matches(found.hits)]
+            hidden = self._hidden_mates(batch, request, blocks, forest, matched)
+            return Hits.join([found.hits, *hidden]).distinct()
+
+        return collect
+
+    def _first_matches(
+        self, batch: ProbeBatch, request: Request, blocks: Sequence[Block], forest: ForestSearch
+    ) -> Found:
+        """In each segment, descend the best trees in turn until one gives a match."""
+        filters = batch.backend.bloom_filters(forest.templates, forest.shape, forest.shifts)
+        scored, compared = np.zeros((2, len(filters)), np.int64)
+        done, found = np.zeros(len(filters), bool), []
+        for block in one_by_one(blocks):
+            (part,) = block.parts
+            index = block.index_of(part)
+            done[:] = False
+            for probes, rows in request.runs(part.first, len(part)):
+                trees = -(-rows // self.leaves)
+                weights, count = index.read("weights")[:trees], forest.descended(trees)
+                arguments = (filters[probes], index.read, weights, count, done[probes])
+                for ends in self.rounds(batch.backend, *arguments):
+                    reached = (ends.tree - 1).astype(np.int64) * self.leaves + ends.node
+                    real = (ends.node >= self.leaves) & (reached < rows)
+                    pairs = np.array([ends.probe + probes.start, reached + part.first])[:, real]
+                    compared[probes] += ends.compared
+                    scored[pairs[0]] += 1
+                    found.append(batch.prepared.score([block], pairs))
+                    matched = found[-1][batch.goal.matches(found[-1])]
+                    done[matched.probe[matched.gallery < batch.request.stops[matched.probe]]] = True
+        return Found(Hits.join(found), scored, compared)
+
+    def _hidden_mates(
+        self,
+        batch: ProbeBatch,
+        request: Request,
+        blocks: Sequence[Block],
+        forest: ForestSearch,
+        matched: Hits,
+    ) -> Iterator[Hits]:
+        """The hits that the descents' matches point to.
+
+        A descent yields one leaf, which hides any other mate in that tree, and a probe that is
+        itself enrolled descends to its own leaf. So all the leaves of such trees are scored.
+        Where most of a segment's chosen trees hold a mate, the others may too, so that segment is
+        searched exactly.
+        """
+        probe_numbers, leaves = batch.request.stops, self.leaves
+        opened = [np.empty((2, 0), np.int64)]
+        for block in one_by_one(blocks):
+            (part,) = block.parts
+            stop = part.first + len(part)
+            here = matched[(part.first <= matched.gallery) & (matched.gallery < stop)]
+            enrolled = np.arange(*np.searchsorted(probe_numbers, [part.first, stop]))
+            probes = np.concatenate([here.probe, enrolled])
+            trees = (np.concatenate([here.gallery, probe_numbers[enrolled]]) - part.first) // leaves
+            probes, trees = np.divmod(np.unique(probes * len(part) + trees), len(part))
+            numbers = (part.first + trees * leaves)[:, None] + np.arange(leaves)
+            wanted = numbers < np.minimum(stop, probe_numbers[probes, None])
+            opened.append(np.array([probes[np.nonzero(wanted)[0]], numbers[wanted]]))
+
+            candidates, matches = np.unique(here.probe, return_counts=True)
+            crowded = []
+            for probe, count in zip(candidates[matches > 1], matches[matches > 1], strict=True):
+                seen = -(-min(len(part), int(request.stops[probe]) - part.first) // leaves)
+                if forest.descended(seen) // 2 < count and forest.descended(seen) < seen:
+                    crowded.append(probe)
+            if crowded:
+                yield batch.scan([block], np.array(crowded))()
+        yield batch.score(blocks, *np.concatenate(opened, axis=1))

@@ -76,6 +76,13 @@ class Transform:
 
     def filters(self, templates: Templates, backend: Backend, shifts: Array = UNSHIFTED) -> Array:
         """Nodes (N, shifts, *node_shape)."""
+        shape = self.shape(templates.geometry)
+        return backend.bloom_filters(self.arranged(templates), shape, shifts)
+
+    def arranged(self, templates: Templates) -> Templates:
+        """The bits that the filters are made from: by default, `templates` itself."""
+        if self.masks and self.reorder == 1 and not self.vote:
+            return templates
         codes, masks, columns = templates.codes, templates.masks, templates.columns
         if not self.masks:  # a removed record stays empty
             masks = (templates.valid_bits > 0)[:, None, None] * np.full_like(masks, 0xFF)
@@ -83,9 +90,7 @@ class Transform:
             order = np.argsort(np.arange(codes.shape[1]) % self.reorder, kind="stable")
             codes, masks = codes[:, order], masks[:, order]
         arranged = Templates(codes, masks, columns)
-        return backend.bloom_filters(
-            _voted(arranged) if self.vote else arranged, self.shape(arranged.geometry), shifts
-        )
+        return _voted(arranged) if self.vote else arranged
 
     def mean_size(self, sample: Templates, backend: Backend) -> float:
         """Set bits in a filter."""

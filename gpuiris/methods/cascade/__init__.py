@@ -1,152 +1,199 @@
-"""A cheap screen in two stages, then exact scores for what is left."""
+"""A screen of sketches in two stages, then exact scores for what is left."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
+from functools import lru_cache
 from statistics import NormalDist
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpuiris.backends.protocol import LEVELS, Backend
+from gpuiris.backends.blocks import Block
+from gpuiris.backends.protocol import Backend
+from gpuiris.backends.sketches import (
+    MAX_STEPS,
+    STEP_BITS,
+    UNREACHABLE,
+    WIDE_STEP_BITS,
+    Screen,
+    SketchShape,
+)
+from gpuiris.core.errors import InputError
 from gpuiris.core.progress import log
-from gpuiris.core.scores import Hits
-from gpuiris.core.templates import Array, Templates, index_in_run
-from gpuiris.gallery import Gallery, Segment
-from gpuiris.methods.base import Goal, Method, Options, ProbeBatch
-from gpuiris.methods.cascade.screen import OVERLAP_SAMPLE, Laid, Layout, least_overlap, screenable
-from gpuiris.methods.cascade.tuning import tune
+from gpuiris.core.scores import Hits, Scoring
+from gpuiris.core.templates import Array, Geometry, Templates
+from gpuiris.gallery import Gallery
+from gpuiris.methods.base import Goal, Method, Options, ProbeBatch, QueuedHits
+from gpuiris.methods.cascade.heavy import scan_heavy_rows
+from gpuiris.methods.cascade.rule import Rule, nearest_query, offsets, query_shifts
+from gpuiris.methods.cascade.tuning import MAX_WIDE_BITS, tune
 
-# In a search for the top K, each stage passes at least a multiple of K and a fixed number of
-# impostors, and a smaller multiple, the most alike, is scored.
-TOP_PASSED, TOP_LEAST, TOP_SCORED = 30, 200, 5
-EXACT_FROM = 6  # a probe that cannot be screened below this level is not screened at all
+DEFAULT_RECALL = 0.999
 TUNING_STEPS = 200  # in a threshold of one
+UNSHIFTED = np.zeros(1, np.int64)
 
-
-@dataclass(frozen=True)
-class _Prepared:
-    """`needs` (2, Q, levels) is what each stage asks. A probe is screened from `lowest` up.
-
-    `cuts` keeps the cut-offs that the first segment needed, for all the others of its size.
-    """
-
-    laid: Laid
-    needs: Array
-    lowest: Array
-    cuts: dict[float, Array] = field(default_factory=dict)
+# In a search for the top K, stage two passes about TOP_PASSED * K impostors of the gallery, and at
+# least TOP_LEAST. Stage one passes TOP_NARROW times as many, unless that is over TOP_MOST of all.
+TOP_PASSED, TOP_LEAST, TOP_NARROW, TOP_MOST = 20, 60, 12, 0.5
 
 
 @dataclass(frozen=True)
 class Cascade(Method):
-    """Without `cells` there is no screen, and every pair is scored exactly.
+    """Without `bits` there is no screen, and every pair is scored exactly.
 
-    A template's level is the last of `floors` that its valid bits reach. Each stage's cut-off
-    lies `margins` below what it expects of a pair at the threshold; `spreads` are impostors'
-    standard deviations.
+    Stage one compares sketches of `bits` bits, `ballast` included, at `queries` shifts. Stage two
+    compares `wide_bits` at every shift. `slopes` and `margins` give each stage's `Rule` at
+    `threshold`, and `spreads` are the standard deviations of impostors' agreement. Templates with
+    fewer than `least_valid_bits` are *heavy*, and are searched exactly.
     """
 
     name = "cascade"
-    options: ClassVar[Mapping[str, tuple[float, float]]] = {"recall": (0.5, 1.0)}
+    usual_speedup = 30
+    options: ClassVar[Mapping[str, tuple[float, float]]] = {
+        "recall": (0.5, 1.0),
+        "bits": (2 * STEP_BITS, MAX_STEPS * STEP_BITS),
+        "queries": (1, 1 << 16),
+        "wide_bits": (WIDE_STEP_BITS, MAX_WIDE_BITS),
+    }
 
     recall: float
-    cells: int = 0
-    members: int = 0
-    groups: int = 0
-    floors: Sequence[int] = ()
+    bits: int = 0
+    ballast: int = 0
+    queries: int = 0
+    wide_bits: int = 0
+    threshold: float = 0
+    normalised: bool = True
+    slopes: Sequence[float] = ()
     margins: Sequence[float] = ()
     spreads: Sequence[float] = ()
+    usual_level: int = 0
+    usual_correlation: int = 0
+    least_valid_bits: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("slopes", "margins", "spreads"):  # JSON gives lists, which cannot be hashed
+            object.__setattr__(self, name, tuple(getattr(self, name)))
 
     @classmethod
     def fit(cls, gallery: Gallery, backend: Backend, goal: Goal, options: Options) -> Self:
-        recall = options.get("recall", 0.999)
-        # A new layout needs a new index, so appends and the small steps of a default threshold
-        # must not bring one. Cut-offs follow the true threshold and each pair's masks regardless.
+        recall = options.get("recall", DEFAULT_RECALL)
+        pinned = {name: int(value) for name, value in options.items() if name != "recall"}
+        if pinned.get("bits", 0) % STEP_BITS or pinned.get("wide_bits", 0) % WIDE_STEP_BITS:
+            raise InputError(
+                f"cascade needs a multiple of {STEP_BITS} for bits, and of {WIDE_STEP_BITS} for "
+                "wide_bits."
+            )
+        # A new rule needs a new index, so appends and the small steps of a default threshold
+        # must not bring one. The probes' cuts follow the true threshold regardless.
         part = gallery.settled()
         near = Goal(goal.scoring, math.ceil(goal.threshold * TUNING_STEPS) / TUNING_STEPS)
-        key = (asdict(near), recall)
-        fields = part.remembered("screen", key, lambda: tune(part, backend, near, recall))
+        key = ("sketches", asdict(near), recall, pinned)
+        fields = part.remembered("screen", key, lambda: tune(part, backend, near, recall, pinned))
         if not fields:
             log.info("No screen keeps this recall here at less cost; every pair is scored exactly.")
         return cls(recall, **fields)
 
-    @property
-    def exact(self) -> bool:
-        return not self.cells
+    @classmethod
+    def restore(
+        cls, fields: Mapping[str, Any], gallery: Gallery, backend: Backend, goal: Goal
+    ) -> Self:
+        if "cells" not in fields:
+            return cls(**fields)
+        # Release 0.1.0 recorded another kind of screen. One that keeps as much takes its place.
+        if not fields["cells"]:
+            return cls(fields["recall"])
+        return cls.fit(gallery, backend, goal, {"recall": fields["recall"]})
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.cells, self.members, self.groups)
+    def exact(self) -> bool:
+        return not self.bits
 
     @property
     def index_settings(self) -> Any:
-        return None if self.exact else (self.cells, self.members)
-
-    def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
-        return self.layout.grid(templates)
-
-    def prepare(self, batch: ProbeBatch) -> _Prepared | None:
         if self.exact:
             return None
-        laid = self.layout.lay(batch.probes, batch.goal.scoring)
-        overlap = least_overlap(batch.probes, batch.gallery.sample(OVERLAP_SAMPLE, seed=2))
-        floors, margins, spreads = map(np.array, (self.floors, self.margins, self.spreads))
-        needs = laid.needs(batch.goal, floors, overlap.repeat(self.groups), margins, spreads)
-        useful = screenable(needs, spreads, self.groups)
-        lowest = LEVELS - useful[:, ::-1].cumprod(axis=1).sum(axis=1)
-        return _Prepared(laid, needs, np.where(lowest < EXACT_FROM, lowest, LEVELS))
+        sizes = (self.bits, self.ballast, self.wide_bits)
+        return (*sizes, *self.slopes, self.normalised, self.usual_level, self.least_valid_bits)
 
-    def search(
-        self, batch: ProbeBatch, prepared: _Prepared | None, segment: Segment, rows: int
-    ) -> Hits:
-        share = max(TOP_LEAST, TOP_PASSED * top) / rows if (top := batch.goal.top) else 0
-        if prepared is None or share > 0.25:
-            return batch.scan(segment.templates(slice(rows)), rows)
-        index = self.index(segment, batch.backend)
-        levels, valid_bits = np.zeros(rows, np.uint8), index.read("valid_bits")[:rows]
-        for floor in self.floors[1:]:
-            levels += valid_bits >= floor
-        found = [
-            batch.score(segment, *self._screen(batch, prepared, index.read("codes"), levels, share))
+    def _rules(self, geometry: Geometry) -> list[Rule]:
+        shapes = (
+            SketchShape(geometry, self.bits, self.ballast),
+            SketchShape(geometry, self.wide_bits),
+        )
+        return [
+            Rule(shape, self.normalised, slope, margin, self.usual_level)
+            for shape, slope, margin in zip(shapes, self.slopes, self.margins, strict=True)
         ]
 
-        # What the screen cannot vouch for is searched exactly.
-        live, lowest = segment.valid_bits[:rows] > 0, prepared.lowest
-        for level in np.unique(lowest[batch.probes.valid_bits > 0]):
-            which = np.flatnonzero(lowest == level)
-            if level == LEVELS:
-                found.append(batch.scan(segment.templates(slice(rows)), rows, which))
-            elif len(left := np.flatnonzero(live & (levels < level))):
-                found.append(batch.scan_rows(segment, left, which))
-        return Hits.join(found)
+    def build(self, templates: Templates, backend: Backend) -> dict[str, Array]:
+        """What a `Screen` reads, and the `heavy` rows, which never pass it."""
+        valid_bits, rules = templates.valid_bits, self._rules(templates.geometry)
+        narrow, wide = (backend.sketch(templates, rule.shape, UNSHIFTED, False) for rule in rules)
+        narrow_bias, wide_bias = rules[0].bias(narrow, valid_bits), rules[1].bias(wide, valid_bits)
+        # A bias that is raised to zero only lets more pass. One above the ballast cannot be stored.
+        unscreened = (valid_bits < self.least_valid_bits) | (narrow_bias > self.ballast)
+        ballasts = np.packbits(np.tri(self.ballast + 1, self.ballast, -1, bool), axis=1)
+        narrow_rows = narrow.bits[:, 0]
+        narrow_rows[:, -self.ballast // 8 :] = ballasts[narrow_bias.clip(0, self.ballast)]
+        narrow_rows[unscreened], wide_bias[unscreened] = 0, -UNREACHABLE
+        heavy = np.flatnonzero(unscreened & (valid_bits > 0))
+        return {"narrow": narrow_rows, "wide": wide.bits[:, 0], "bias": wide_bias, "heavy": heavy}
 
-    def _cuts(self, prepared: _Prepared, share: float) -> Array:
-        """The most bits that may differ, loose enough to pass at least a `share` of impostors."""
-        needs, compared = prepared.needs, prepared.laid.compared[..., None]
-        if share:
-            loose = -NormalDist().inv_cdf(share / self.groups) * np.array(self.spreads)
-            needs = np.minimum(needs.T, loose).T
-        most = (compared - needs * np.sqrt(np.maximum(compared, 1))) / 2
-        cuts: Array = np.floor(most.clip(-1, compared)).astype(np.int32, order="C")
-        cuts[0, np.arange(LEVELS) < np.repeat(prepared.lowest, self.groups)[:, None]] = -1
-        return cuts
+    def probe_bytes(self, scoring: Scoring) -> int:
+        return (self.queries * self.bits + len(scoring.shifts) * self.wide_bits) // 8
+
+    def unindexed(self, valid_bits: Array) -> Array:
+        return (valid_bits > 0) & (valid_bits < self.least_valid_bits)
+
+    def queue(self, batch: ProbeBatch, blocks: Sequence[Block]) -> QueuedHits:
+        goal, valid_bits = batch.goal, batch.probes.valid_bits
+        share = max(TOP_LEAST, TOP_PASSED * goal.top) / len(batch.gallery) if goal.top else 0
+        heavy = self.unindexed(valid_bits)
+        if self.exact or TOP_NARROW * share > TOP_MOST:
+            return batch.scan(blocks, np.flatnonzero(~heavy) if batch.unindexed_apart else None)
+        searches = []
+        if heavy.any() and not batch.unindexed_apart:
+            searches.append(batch.scan(blocks, np.flatnonzero(heavy)))
+        screened = valid_bits >= self.least_valid_bits
+        if screened.any():
+            searches.append(scan_heavy_rows(batch, blocks, screened))
+            searches.append(self._screen(batch, blocks, screened, share))
+        # Once the last search is done so are the others, and the host waits only once.
+        return lambda: Hits.join([search() for search in reversed(searches)])
 
     def _screen(
-        self, batch: ProbeBatch, prepared: _Prepared, grid: Array, levels: Array, share: float
-    ) -> tuple[Array, Array]:
-        """The probes and rows that pass both stages."""
-        if share not in prepared.cuts:
-            prepared.cuts[share] = self._cuts(prepared, share)
-        laid, cuts, top = prepared.laid, prepared.cuts[share], batch.goal.top
-        patterns, rows, differing = batch.backend.screen(laid.patterns, grid, levels, cuts)
-        batch.spend("screened_pairs", len(levels), laid.compared[0].reshape(-1, self.groups).sum(1))
-        probes = patterns.astype(np.int64) // self.groups
-        if not top:
-            return probes, rows
-        compared = laid.compared[1, patterns]
-        seen = (compared - 2 * differing) / np.sqrt(np.maximum(compared, 1))
-        # One integer sorts by probe, falling likeness, and row.
-        order = np.argsort((probes << 40) - (np.rint(1024 * seen).astype(np.int64) << 16) + rows)
-        kept = seen >= prepared.needs[1, patterns, levels[rows]]
-        kept[order[index_in_run(probes[order]) < TOP_SCORED * top]] = True
-        return probes[kept], rows[kept]
+        self, batch: ProbeBatch, blocks: Sequence[Block], screened: Array, share: float
+    ) -> QueuedHits:
+        screen = _screen_of(self, batch.goal.scoring, batch.goal.threshold, share)
+        queued = batch.prepared.screen(blocks, screen)
+        batch.spend("screened_pairs", batch.rows_met(blocks) * screened, self.queries * self.bits)
+
+        def collect() -> Hits:
+            found = queued()
+            batch.spend_on_scores(found.scored)
+            return found.hits
+
+        return collect
+
+
+@lru_cache(maxsize=8)
+def _screen_of(method: Cascade, scoring: Scoring, threshold: float, share: float) -> Screen:
+    """Loose enough for stage two to pass a `share` of impostors, if that is above zero."""
+    every = np.arange(-scoring.max_shift, scoring.max_shift + 1)
+    steeper = (1 - 2 * threshold) / (1 - 2 * method.threshold) - 1
+    # Neighbouring shifts pass together, so a pair has about as many chances as it has queries.
+    rates = np.array([TOP_NARROW, 1]) * share / method.queries
+    narrow, wide = [
+        rule.stage(shifts, steeper, -NormalDist().inv_cdf(rate) * spread if rate else np.inf)
+        for rule, shifts, rate, spread in zip(
+            method._rules(scoring.geometry),
+            (query_shifts(scoring, method.queries), every),
+            rates,
+            method.spreads,
+            strict=True,
+        )
+    ]
+    groups = np.searchsorted(nearest_query(scoring, method.queries), np.arange(method.queries + 1))
+    lag = int(np.abs(offsets(scoring, method.queries)).max())
+    return Screen(narrow, wide, groups, lag, method.usual_correlation, method.least_valid_bits)

@@ -1,0 +1,163 @@
+"""The host's share of a de-duplication on a GPU, measured without one.
+
+The real `cuda` backend drives a stand-in device whose kernels do nothing. The gallery is one
+synthetic segment, repeated. Times are processor time over all threads, so they are the same on any
+number of cores, and they leave out calibration, tuning and indexing.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+import gpuiris
+from bench.galleries import spliced
+from bench.standin import StandIn
+from gpuiris.backends.cuda import CudaBackend
+from gpuiris.backends.cuda.device import Device
+from gpuiris.core.templates import Templates
+from gpuiris.gallery import Gallery
+from gpuiris.search.indexing import build_indexes, index_paths
+from gpuiris.search.runners import LocalRunner, Runner, find_hits, find_pairs
+from gpuiris.search.setup import Setup
+
+THRESHOLD = 0.3547
+HEAVY_SHARE = 8e-4  # of the masks, as among the IITD templates
+SOURCES = 2048
+BUDGET = {
+    "host_seconds_per_1e12_pairs": 1.0,
+    "waits_per_1e12_pairs": 20,
+    "uploaded_over_needed": 1.5,
+}
+
+
+def _segment(folder: Path, rows: int) -> Gallery:
+    arrays = gpuiris.synth(count=SOURCES, duplicates=0, seed=5)
+    templates = spliced(
+        Templates(arrays["codes"], arrays["masks"], int(arrays["columns"])), rows, 0
+    )
+    templates.masks[:: round(1 / HEAVY_SHARE), :, 14:] = 0
+    with patch("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", rows):
+        gpuiris.enroll(
+            folder,
+            {
+                "codes": templates.codes,
+                "masks": templates.masks,
+                "columns": np.array(templates.columns),
+            },
+        )
+    return Gallery(folder)
+
+
+def _repeated(segment: Gallery, count: int) -> Gallery:
+    entries = segment.manifest.segments * max(1, round(count / segment.end))
+    return Gallery(segment.path, replace(segment.manifest, segments=entries))
+
+
+@contextmanager
+def _on_stand_in(setup: Setup, dask: bool) -> Iterator[Runner]:
+    """Kernels that do nothing would fail their checks, so those are skipped."""
+    with ExitStack() as stack:
+        stack.enter_context(patch("gpuiris.backends.cuda.trials.is_right", lambda *_: True))
+        if not dask:
+            yield LocalRunner("")
+            return
+        from distributed import Client, LocalCluster
+
+        from gpuiris.search.dask_runner import DaskRunner
+
+        # The worker is a thread of this process, so its time and the scheduler's are counted.
+        stack.enter_context(patch("gpuiris.search.worker.choose", lambda _: (setup.backend, "")))
+        stack.enter_context(patch("gpuiris.search.worker._snapshot", lambda _: setup.gallery))
+        options: dict[str, Any] = {"host": "127.0.0.1", "protocol": "tcp", "memory_limit": 0}
+        options |= {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
+        cluster = LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **options)
+        client = Client(stack.enter_context(cluster), set_as_default=False)
+        yield DaskRunner(stack.enter_context(client), setup, local=True)
+
+
+def measure(
+    tuned: Setup, count: int, memory_share: float | None = None, dask: bool = False
+) -> dict[str, float]:
+    """With a `memory_share`, only that share of the index can be resident, and no templates."""
+    cupy, gallery = StandIn(), _repeated(tuned.gallery, count)
+    backend = CudaBackend(Device(cupy), {})
+    index_bytes = sum(path.stat().st_size for path in index_paths(gallery, tuned.method))
+    if memory_share:
+        backend.card.memory.resident_bytes = int(memory_share * index_bytes)
+    setup = replace(tuned, gallery=gallery, backend=backend)
+    with _on_stand_in(setup, dask) as runner:
+        started = time.process_time()
+        find_pairs(setup, runner)
+        seconds = time.process_time() - started - cupy.own_seconds
+    trillions = gallery.end * (gallery.end - 1) / 2e12
+    needed = index_bytes + 2 * gallery.end * gallery.geometry.code_bytes
+    return {
+        "host_seconds_per_1e12_pairs": round(seconds / trillions, 3),
+        "waits_per_1e12_pairs": round(cupy.waits / trillions, 1),
+        "uploaded_over_needed": round(cupy.uploaded_bytes / needed, 3),
+        "launches_per_1e12_pairs": round(cupy.launches / trillions),
+    }
+
+
+def one_probe(tuned: Setup, count: int) -> dict[str, float]:
+    """The host's part of a search for one probe, in a gallery that is resident."""
+    cupy, gallery = StandIn(), _repeated(tuned.gallery, count)
+    setup = replace(tuned, gallery=gallery, backend=CudaBackend(Device(cupy), {}))
+    probe, seconds = gallery.templates(np.array([1])), []
+    with _on_stand_in(setup, dask=False) as runner:
+        for _ in range(21):
+            waits, started = cupy.waits, time.process_time() - cupy.own_seconds
+            find_hits(setup, probe, runner)
+            seconds.append(time.process_time() - cupy.own_seconds - started)
+    return {
+        "host_milliseconds": round(1e3 * statistics.median(seconds), 2),
+        "waits": cupy.waits - waits,
+    }
+
+
+def report(count: int, segment_rows: int = 1 << 16) -> dict[str, Any]:
+    """The cascade's figures, and under their names those of the other cases."""
+    with tempfile.TemporaryDirectory() as folder:
+        segment, setups = _segment(Path(folder, "gallery"), segment_rows), {}
+        for method in ("cascade", "exhaustive", "bloom"):
+            settings = gpuiris.Settings(method=method, threshold=THRESHOLD, backend="cpu")
+            setups[method] = setup = Setup.make(segment, settings)
+            build_indexes(segment, setup.method, setup.backend)
+        cascade = setups["cascade"]
+        return {
+            "templates": _repeated(segment, count).end,
+            **measure(cascade, count),
+            "quarter_memory": measure(cascade, count, memory_share=0.25),
+            "dask": measure(cascade, count, dask=True) if find_spec("distributed") else None,
+            "exhaustive": measure(setups["exhaustive"], count),
+            "bloom": measure(setups["bloom"], count),
+            "one_probe": {name: one_probe(setup, count // 4) for name, setup in setups.items()},
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--templates", type=int, default=4_000_000)
+    arguments = parser.parse_args()
+    figures = report(arguments.templates)
+    if arguments.json:
+        print(json.dumps(figures, indent=1))
+        return
+    for name, value in figures.items():
+        print(f"{name}: {value}" + (f" (at most {BUDGET[name]})" if name in BUDGET else ""))
+
+
+if __name__ == "__main__":
+    main()

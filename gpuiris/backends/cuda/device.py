@@ -1,0 +1,174 @@
+"""The device: compiles and launches kernels, moves arrays, and orders its two streams.
+
+Uploads and the calls that the host waits for run on the *current* stream. Searches run on a
+second stream, the *queue*, so that neither holds the other up. CuPy reuses freed memory at once
+within the stream that allocated it. So whatever the queue reads from the current stream is held
+until the queue has passed that point.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpuiris.core.templates import Array, chunks
+from gpuiris.core.threads import parallel
+
+OnDevice: TypeAlias = Any
+Event: TypeAlias = Any
+
+THREADS, WARP = 256, 32
+STANDARD = "--std=c++17"
+STAGED_BYTES = 1 << 25  # of an upload, in one pinned buffer
+COPIED_BYTES = 1 << 22  # into that buffer by one thread
+
+
+def kernel_folder() -> Path:
+    """Inside the package when installed; beside it in a checkout."""
+    package = Path(__file__).parents[2]
+    return package / "_kernels" if (package / "_kernels").is_dir() else package.parent / "kernels"
+
+
+@cache
+def kernel_source(file: str) -> str:
+    # One string, so that CuPy's cache notices a change to the header too.
+    paths = (kernel_folder() / "common.cuh", kernel_folder() / f"{file}.cu")
+    return "\n".join(path.read_text(encoding="utf-8") for path in paths)
+
+
+class Kernel(NamedTuple):
+    """A function of `kernels/FILE.cu`, compiled with `options`, and the shape of its blocks."""
+
+    file: str
+    function: str
+    options: tuple[str, ...] = ()
+    threads: int = THREADS
+    shared_bytes: int = 0
+
+
+class Device:
+    """The current CUDA device, through the module `cupy`.
+
+    `make_room` is called when an allocation fails, and says whether it freed anything.
+    """
+
+    def __init__(self, cupy: Any) -> None:
+        self.cupy = cupy
+        device = cupy.cuda.Device()
+        properties = cupy.cuda.runtime.getDeviceProperties(device.id)
+        self.name = properties["name"].decode()
+        self.architecture = int(device.compute_capability)
+        self.processors = int(properties["multiProcessorCount"])
+        limit = cupy.get_default_memory_pool().get_limit()  # from CUPY_GPU_MEMORY_LIMIT; or 0
+        self.free_bytes = int(min(device.mem_info[0], limit or math.inf))
+        self.make_room: Callable[[], bool] = lambda: False
+        self._queue = cupy.cuda.Stream(non_blocking=True)
+        self.queue_end: Event = self._queue.record()
+        self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
+        self._functions: dict[Kernel, Any] = {}
+        self._held: deque[tuple[Event, Any]] = deque()
+        self._staged: deque[tuple[Event, Array]] = deque()
+
+    def _function(self, kernel: Kernel) -> Any:
+        if kernel not in self._functions:
+            module = (kernel.file, kernel.options)
+            if module not in self._modules:
+                source, options = kernel_source(kernel.file), (STANDARD, *kernel.options)
+                self._modules[module] = self.cupy.RawModule(code=source, options=options)
+            function = self._modules[module].get_function(kernel.function)
+            if kernel.shared_bytes:
+                function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+            self._functions[kernel] = function
+        return self._functions[kernel]
+
+    def launch_blocks(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
+        """A Python int is passed as a C int. Any other scalar must be of the right NumPy type."""
+        if blocks:
+            typed = tuple(np.int32(a) if isinstance(a, int) else a for a in arguments)
+            function = self._function(kernel)
+            function((blocks,), (kernel.threads,), typed, shared_mem=kernel.shared_bytes)
+
+    def launch(self, name: str, threads: int, *arguments: Any) -> None:
+        """Run `file.function` on at least `threads` threads."""
+        file, function = name.split(".")
+        self.launch_blocks(Kernel(file, function), -(-threads // THREADS), *arguments)
+
+    @contextmanager
+    def queued(self, *held: Any) -> Iterator[None]:
+        """Launch on the queue, after all that has been started so far. The objects `held` are
+        kept alive until that work is done, which `queue_end` then marks."""
+        self._queue.wait_event(self.cupy.cuda.get_current_stream().record())
+        try:
+            with self._queue:
+                yield
+        finally:
+            self.queue_end = self._queue.record()
+            self._held.append((self.queue_end, held))
+            self._release()
+
+    def wait(self, event: Event) -> None:
+        if not event.done:
+            event.synchronize()
+        self._release()
+
+    def _release(self) -> None:
+        for waiting in (self._held, self._staged):
+            while waiting and waiting[0][0].done:
+                waiting.popleft()
+
+    def _allocate(self, allocator: Callable[..., OnDevice], shape: Any, dtype: Any) -> OnDevice:
+        """Another process may have taken memory since the start. Resident blocks then make way."""
+        while True:
+            try:
+                return allocator(shape, dtype)
+            except MemoryError:
+                if self._held:
+                    self.wait(self._held[-1][0])
+                elif not self.make_room():
+                    raise
+
+    def empty(self, shape: Any, dtype: Any) -> OnDevice:
+        return self._allocate(self.cupy.empty, shape, dtype)
+
+    def zeros(self, shape: Any, dtype: Any) -> OnDevice:
+        return self._allocate(self.cupy.zeros, shape, dtype)
+
+    def _pinned(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        count = math.prod(shape)
+        memory = self.cupy.cuda.alloc_pinned_memory(count * np.dtype(dtype).itemsize)
+        return np.frombuffer(memory, dtype, count).reshape(shape)
+
+    def upload(self, array: Any, dtype: Any = None) -> OnDevice:
+        return self.upload_joined([np.asarray(array, dtype)])
+
+    def upload_joined(self, parts: Sequence[Array], spare: int = 0) -> OnDevice:
+        """The arrays one after another, then `spare` rows of zeros. The host copies them to pinned
+        memory, on all its threads, and does not wait for the transfer."""
+        if spare:
+            parts = [*parts, np.zeros((spare, *parts[0].shape[1:]), parts[0].dtype)]
+        joined = self.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
+        start = 0
+        for part in (part for part in parts if part.size):
+            row_bytes = part.nbytes // len(part)
+            for rows in chunks(len(part), max(1, STAGED_BYTES // row_bytes)):
+                source = part[rows]
+                staged = self._pinned(source.shape, source.dtype)
+                pieces = chunks(len(source), max(1, COPIED_BYTES // row_bytes))
+                parallel(lambda pair: np.copyto(*pair), [(staged[p], source[p]) for p in pieces])
+                joined[start + rows.start : start + rows.stop].set(staged)
+                self._staged.append((self.cupy.cuda.get_current_stream().record(), staged))
+                self._release()
+            start += len(part)
+        return joined
+
+    def start_download(self, array: OnDevice) -> Array:
+        """Call this within `queued`. The copy may be read once that work is done."""
+        copy = self._pinned(array.shape, array.dtype)
+        array.get(out=copy, blocking=False)
+        self._held.append((self._queue.record(), copy))
+        return copy
