@@ -12,7 +12,16 @@ import numpy as np
 
 import gpuiris
 
-TABLES = ("pairs", "duplicates", "clusters", "conflicts", "status")
+TABLES = ("pairs", "duplicates", "doubtful", "clusters", "conflicts", "status", "subjects")
+# The people whom the IITD database holds under two numbers.
+TWICE = {
+    ("008", "042"),
+    ("012", "176"),
+    ("053", "183"),
+    ("074", "134"),
+    ("094", "150"),
+    ("140", "144"),
+}
 COMMAND = [sys.executable, "-m", "gpuiris"]
 
 
@@ -131,3 +140,18 @@ def killed(action, moment):
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert code in (0, -signal.SIGKILL)
     return code != 0
+
+
+def real_eyes(path):
+    """An IITD file's arrays, with `truth` naming each record's eye."""
+    arrays, first = dict(np.load(path)), {later: earlier for earlier, later in TWICE}
+    merged = [first.get(subject, subject) for subject in arrays["subjects"]]
+    return arrays | {"truth": np.char.add(merged, arrays["eyes"])}
+
+
+def write_marks(path, *rows):
+    """Each row is two subjects and a mark, and then perhaps a reviewer, a time and a note."""
+    with Path(path).open("w", encoding="utf-8", newline="") as stream:
+        header = ("subject_a", "subject_b", "mark", "reviewer", "time", "note")
+        csv.writer(stream).writerows([header, *rows])
+    return path

@@ -14,18 +14,29 @@ from gpuiris.core.checks import require_number
 from gpuiris.core.errors import InputError, OutputError
 from gpuiris.core.files import PathLike, make_folder
 from gpuiris.core.provenance import Provenance
+from gpuiris.core.records import Labels
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.formats.outputs import claim
-from gpuiris.formats.tables import Table, table_writer
+from gpuiris.formats.tables import Table, status_path, table_suffix, table_writer
 from gpuiris.gallery import Gallery
-from gpuiris.linkage.status import FairChance, status_counts, statuses
+from gpuiris.linkage.doubts import DOUBTS
+from gpuiris.linkage.probe_matches import (
+    WithProbes,
+    add_matches,
+    doubts_of_hits,
+    faults_of,
+    status_table,
+    unsearched_flags,
+)
+from gpuiris.linkage.status import status_counts
 from gpuiris.methods.base import Goal
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.driver import search_for_probes
 from gpuiris.search.probes import Probes
+from gpuiris.search.runners import running
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, opened
 
@@ -41,20 +52,23 @@ class Identification:
     summary: dict[str, Any]
     _goal: Goal
     _hits: Hits
-    _gallery_ids: Array
+    _gallery_labels: Labels
+    _doubts: Array
 
     @cached_property
     def _ranks(self) -> Array:
         return self._hits.ranks()
 
     def _rows(self, rows: slice) -> Table:
-        hits = self._hits[rows]
+        hits, labels = self._hits[rows], self._gallery_labels[rows]
         return Table(
             probe_id=self.status.id[hits.probe],
             rank=self._ranks[rows],
-            gallery_id=self._gallery_ids[rows],
+            gallery_id=labels.ids,
             **hits.described(self._goal.scoring),
             match=self._goal.matches(hits),
+            gallery_subject=labels.names,
+            doubt=DOUBTS[self._doubts[rows]],
         )
 
     @cached_property
@@ -69,9 +83,9 @@ class _ResultFiles:
     """The two tables, and the folder in which a long run keeps its checkpoint."""
 
     def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
-        suffix = ".parquet" if path.suffix.lower() == ".parquet" else ".csv"
+        suffix = table_suffix(path)
         self._write_table = table_writer(suffix)
-        self._hits, self._status = path, path.with_name(f"{path.stem}.status{suffix}")
+        self._hits, self._status = path, status_path(path)
         self.state = path.with_name(f"{path.name}.checkpoint")
         self.checkpoint = Checkpoint.load(self.state) if resume else None
         # The hits are written last, so a status file without them is an unfinished run's.
@@ -114,6 +128,37 @@ def _start_or_resume(
     return setup, Checkpoint(files.state if files else None, record)
 
 
+def _search(
+    setup: Setup, probes: Probes, intake: Intake, checkpoint: Checkpoint, provenance: Provenance
+) -> Identification:
+    with running(setup) as runner:
+        found = search_for_probes(setup, runner, probes.templates, checkpoint, provenance)
+        setup, hits = found.setup, found.hits
+        records = WithProbes(setup.gallery, probes.templates, probes.labels)
+        doubts = doubts_of_hits(setup, runner, records, hits)
+    gallery_labels, matching = setup.gallery.labels(hits.gallery), setup.goal.matches(hits)
+    subjects = probes.labels.subjects[hits.probe]
+    same_subject = (subjects != b"") & (subjects == gallery_labels.subjects)
+    seen = unsearched_flags(setup, probes.templates, found.set_aside)
+    add_matches(seen, hits.probe[matching], same_subject[matching], doubts[matching])
+    status = status_table(probes.labels, seen, faults_of(intake, probes.labels))
+    counts = {
+        "templates": len(setup.gallery),
+        "probes": len(probes),
+        "hits": len(hits),
+        "doubted_hits": int(np.count_nonzero(doubts)),
+        **status_counts(status.status),
+        "unmasked": intake.unmasked,
+    }
+    summary = found.summary | {
+        "top": setup.goal.top,
+        "counts": counts,
+        "skipped": intake.skipped,
+        "ignored": intake.ignored,
+    }
+    return Identification(status, summary, setup.goal, hits, gallery_labels, doubts)
+
+
 @verb
 def identify(
     gallery: PathLike | Gallery,
@@ -124,6 +169,7 @@ def identify(
     resume: bool = False,
     format: str | None = None,
     id_from: str = "stem",
+    labels: PathLike | None = None,
     encoder: str | None = None,
     skip_bad: bool = False,
     allow_mismatch: bool = False,
@@ -147,7 +193,7 @@ def identify(
     The keywords from `method` on are the fields of `Settings`. One that is left out comes from
     the run that is resumed, and else has its default.
     """
-    started, provenance = time.perf_counter(), Provenance.of(probes)
+    started, provenance = time.perf_counter(), Provenance.of([*probes, labels])
     settings = Settings.from_keywords(
         method=method,
         backend=backend,
@@ -166,19 +212,12 @@ def identify(
         top = int(top)
     snapshot = opened(gallery)
     files = None if output is None else _ResultFiles(Path(output), resume, overwrite)
-    reading = InputOptions(format, id_from, None, encoder, skip_bad, allow_mismatch)
+    reading = InputOptions(format, id_from, labels, encoder, skip_bad, allow_mismatch)
     intake = Intake(probes, snapshot, reading)
     read = Probes.read(intake)
     setup, checkpoint = _start_or_resume(snapshot, read, settings, top, files)
-    setup, hits, summary = search_for_probes(setup, read.templates, checkpoint, provenance)
-
-    matched = np.bincount(hits.probe[setup.goal.matches(hits)], minlength=len(read)) > 0
-    status = statuses(matched, FairChance(setup).of_templates(read.templates))
-    counts = {"templates": len(setup.gallery), "probes": len(read), "hits": len(hits)}
-    summary |= {"top": top, "counts": counts | status_counts(status), "skipped": intake.skipped}
-    table = Table(id=read.labels.ids, status=status)
-    result = Identification(table, summary, setup.goal, hits, setup.gallery.ids(hits.gallery))
+    result = _search(setup, read, intake, checkpoint, provenance)
     if files:
         files.write(result)
-    summary["seconds"] = time.perf_counter() - started
+    result.summary["seconds"] = time.perf_counter() - started
     return result

@@ -10,10 +10,10 @@ from gpuiris.core.files import PathLike
 from gpuiris.gallery import Gallery
 from gpuiris.methods import METHODS
 from gpuiris.methods.base import Goal
-from gpuiris.search.calibration import calibrate
 from gpuiris.search.indexing import build_indexes, index_paths
 from gpuiris.search.settings import Settings
-from gpuiris.search.setup import Threshold, local_backend, options_path
+from gpuiris.search.setup import local_backend
+from gpuiris.search.threshold import Threshold, calibrate
 
 
 @verb
@@ -58,7 +58,7 @@ def _rebuild(gallery: Gallery, settings: Settings) -> dict[str, Any]:
     goal = Goal(scoring, threshold)
     method = METHODS[settings.method].fit(gallery, backend, goal, settings.method_options)
     build_indexes(gallery, method, backend, rebuild=True)
-    gallery.index_files.publish(options_path(gallery, method.name), {}, settings.method_options)
+    gallery.retain("options", method.name, settings.method_options)
     for path in set(gallery.index_files.files()) - set(index_paths(gallery, method)):
         if path.name.startswith(f"{method.name}-"):
             path.unlink(missing_ok=True)

@@ -6,6 +6,7 @@ from gpuiris.api.verbs import verb
 from gpuiris.core.files import PathLike
 from gpuiris.core.progress import track
 from gpuiris.gallery import Gallery
+from gpuiris.linkage.marks import OPEN
 
 
 @verb
@@ -20,6 +21,10 @@ def info(gallery: PathLike, verify: bool = False) -> dict[str, Any]:
     return {
         "templates": len(opened),
         "removed": opened.end - len(opened),
+        "unmasked": sum(
+            int((segment.valid_bits == opened.geometry.bits).sum()) for segment in opened.segments()
+        ),
+        "marks": sum(mark.mark != OPEN for mark in opened.marks()),
         "rows": manifest.rows,
         "columns": manifest.columns,
         "encoder": manifest.encoder,

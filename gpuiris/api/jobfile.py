@@ -7,23 +7,38 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_type_hints
 
+from gpuiris.api.admit import admit
+from gpuiris.api.decide import decide
 from gpuiris.api.dedup import dedup
 from gpuiris.api.enroll import enroll
+from gpuiris.api.export import export
 from gpuiris.api.identify import identify
 from gpuiris.api.index import index
 from gpuiris.api.info import info
+from gpuiris.api.job_progress import JobProgress, Step
+from gpuiris.api.log import log
 from gpuiris.api.recluster import recluster
+from gpuiris.api.relabel import relabel
+from gpuiris.api.remove import remove
+from gpuiris.api.repair import repair
+from gpuiris.api.show import show
+from gpuiris.api.verify import verify
 from gpuiris.core.checks import require_choice
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
+from gpuiris.core.progress import log as notices
 from gpuiris.linkage.rule import EYE_RULES
 from gpuiris.search.settings import Settings, SettingsKeywords
 
 VERBS: dict[str, Callable[..., Any]] = {
-    verb.__name__: verb for verb in (enroll, index, identify, dedup, recluster, info)
+    verb.__name__: verb
+    for verb in (
+        *(admit, decide, dedup, enroll, export, identify, index, info, log, recluster, relabel),
+        *(remove, repair, show, verify),
+    )
 }
-PATHS = ("gallery", "output", "since", "run", "labels")
-PATH_LISTS = ("inputs", "probes", "marks")  # each takes one path or several
+PATHS = ("gallery", "output", "since", "run", "labels", "table")
+PATH_LISTS = ("inputs", "probes", "marks", "scrub")  # each takes one path or several
 MAX_BYTES = 1 << 20
 
 
@@ -31,6 +46,8 @@ def _expected(verb: Callable[..., Any]) -> dict[str, Any]:
     """A step's keys are its verb's parameters: for each, its type and `...` if it is required."""
     hints = get_type_hints(verb)
     hints |= dict.fromkeys(PATHS, str) | dict.fromkeys(PATH_LISTS, list[str] | str)
+    if verb is remove:
+        hints |= dict.fromkeys(("ids", "subject"), list[str] | str)
     expected: dict[str, Any] = {}
     for name, parameter in inspect.signature(verb).parameters.items():
         # A job's results are of no use unless they are written.
@@ -50,7 +67,7 @@ def _substituted(value: Any, variables: Mapping[str, str]) -> Any:
         raise InputError(f"{value!r} has a stray $; write $$ for the sign itself.") from None
 
 
-def _call(step: dict[str, Any], folder: Path) -> tuple[str, list[Any], dict[str, Any]]:
+def _call(step: dict[str, Any], folder: Path) -> Step:
     from pydantic import ConfigDict, ValidationError, create_model
 
     command = step.pop("command", None)
@@ -71,11 +88,13 @@ def _call(step: dict[str, Any], folder: Path) -> tuple[str, list[Any], dict[str,
     if "eyes" in step:
         require_choice("eyes", step["eyes"], EYE_RULES)
     _resolve_paths(step, folder)
-    arguments = [step.pop("gallery")]
+    arguments = []
     for name, parameter in inspect.signature(VERBS[command]).parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:
             arguments += step.pop(name)
-    return command, arguments, step
+        elif parameter.kind is parameter.POSITIONAL_OR_KEYWORD and name in ("gallery", "subject"):
+            arguments.append(step.pop(name))
+    return Step(command, arguments, step)
 
 
 def _resolve_paths(step: dict[str, Any], folder: Path) -> None:
@@ -88,7 +107,7 @@ def _resolve_paths(step: dict[str, Any], folder: Path) -> None:
 
 
 def run_steps(job: PathLike, variables: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
-    """Each step's command and result, as it finishes."""
+    """Each step's command and result, as it finishes. The result of a skipped step is None."""
     path = Path(job)
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a job file.")
@@ -108,10 +127,20 @@ def run_steps(job: PathLike, variables: Mapping[str, str]) -> Iterator[tuple[str
             calls.append(_call(merged, path.parent))
         except InputError as error:
             raise InputError(f"{path}, step {number}: {error}") from None
-    for command, arguments, keywords in calls:
-        yield command, VERBS[command](*arguments, **keywords)
+    progress = JobProgress(path, calls)
+    for number, step in enumerate(calls):
+        if progress.is_finished(number):
+            notices.info(f"Step {number + 1}, {step.command}, was finished before.")
+            yield step.command, None
+            continue
+        result = VERBS[step.command](*step.arguments, **progress.start(number))
+        progress.finish(number)
+        yield step.command, result
 
 
 def run(job: PathLike, **variables: str) -> list[Any]:
-    """Run a job file, and return each step's result. `variables` fill its `${names}`."""
+    """Run a job file, and return each step's result. `variables` fill its `${names}`.
+
+    After a failure, running it again skips the steps that were finished; their result is None.
+    """
     return [result for _, result in run_steps(job, variables)]

@@ -8,7 +8,13 @@ import typer
 from typer.core import TyperCommand
 
 import gpuiris
-from gpuiris.cli import gallery_commands, research_commands, search_commands, template_commands
+from gpuiris.cli import (
+    gallery_commands,
+    registry_commands,
+    research_commands,
+    search_commands,
+    template_commands,
+)
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Searching": [
@@ -17,6 +23,14 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         search_commands.recluster,
         search_commands.compare,
         search_commands.run,
+    ],
+    "Running a registry": [
+        registry_commands.admit,
+        registry_commands.decide,
+        registry_commands.verify,
+        registry_commands.relabel,
+        registry_commands.show,
+        registry_commands.log,
     ],
     "Galleries": [
         gallery_commands.enroll,

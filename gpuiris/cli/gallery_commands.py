@@ -1,7 +1,9 @@
 """The commands that change or describe a gallery."""
 
+from pathlib import Path
 from typing import Annotated
 
+import typer
 from typer import Argument, Option
 
 import gpuiris
@@ -22,6 +24,13 @@ def enroll(
     min_valid: Annotated[
         float, Option(help="List and leave out records with no larger share of valid bits.")
     ] = 0.0,
+    replace: Annotated[
+        bool, Option("--replace", help="Put each record in place of the one that has its id.")
+    ] = False,
+    prefix: Annotated[str, Option(help="Text to put in front of every id and subject.")] = "",
+    same_subjects: Annotated[
+        bool, Option("--same-subjects", help="Subjects of one name are one person.")
+    ] = False,
 ) -> None:
     """Create a gallery or append to it, all or nothing."""
     enrolment = gpuiris.enroll(
@@ -34,15 +43,27 @@ def enroll(
         skip_bad=skip_bad,
         allow_mismatch=allow_mismatch,
         min_valid=min_valid,
+        replace=replace,
+        prefix=prefix,
+        same_subjects=same_subjects,
     )
     reports.enrolment(enrolment)
 
 
 def remove(
-    gallery: shared.GalleryPath, ids: Annotated[list[str], Argument(help="The records' ids.")]
+    gallery: shared.GalleryPath,
+    ids: Annotated[list[str] | None, Argument(help="The records' ids.")] = None,
+    subject: Annotated[
+        list[str] | None, Option(help="Erase this person whole, marks and all; may be repeated.")
+    ] = None,
+    scrub: Annotated[
+        list[Path] | None, Option(help="Erase them from this run too; may be repeated.")
+    ] = None,
 ) -> None:
-    """Erase records from a gallery and its indexes, all or nothing."""
-    print(f"Removed {gpuiris.remove(gallery, ids):,} records.")
+    """Erase records or people from a gallery and its indexes, all or nothing."""
+    if not ids and not subject:
+        raise typer.BadParameter("Give the ids of records, or --subject.")
+    reports.removal(gpuiris.remove(gallery, ids or (), subject=subject or (), scrub=scrub or ()))
 
 
 def export(
@@ -55,7 +76,7 @@ def export(
 def info(
     gallery: shared.GalleryPath,
     verify: Annotated[bool, Option("--verify", help="Check every checksum.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: shared.Json = False,
 ) -> None:
     """Describe a gallery."""
     (reports.as_json if as_json else reports.fields)(gpuiris.info(gallery, verify))

@@ -22,6 +22,7 @@ RunPath = Annotated[Path, Option("--output", "-o", help="The folder for the resu
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace this command's earlier results.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint, if there is one.")]
 
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Parquet = Annotated[bool, Option("--parquet", help="Write the tables as Parquet too.")]
 
 Format = Annotated[str | None, Option(help=f"{', '.join(FORMAT_NAMES)}. Default: by name.")]

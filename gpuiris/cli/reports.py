@@ -2,20 +2,26 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from gpuiris import Deduplication, Enrolment, Identification
 from gpuiris.gallery.repair import Repair
 
 
-def _skipped(skipped: Iterable[tuple[str, str]]) -> None:
+def input_notes(
+    skipped: Iterable[tuple[str, str]], ignored: Iterable[tuple[str, str]], unmasked: int
+) -> None:
     for name, cause in skipped:
         print(f"Skipped {name!r}: {cause}")
+    for file, cause in ignored:
+        print(f"Did not read {file!r}: {cause}")
+    if unmasked:
+        print(f"{unmasked:,} records have no mask, so all their bits count as valid.")
 
 
-def _search(summary: dict[str, Any]) -> None:
-    work, misses, counts = summary["workload"], summary["estimated_misses"], summary["counts"]
+def search(summary: dict[str, Any]) -> None:
+    work, misses = summary["workload"], summary["estimated_misses"]
     if work["fraction"] is not None:
         share = f", with {100 * work['fraction']:.3g}% of an exhaustive search's bit comparisons"
         share *= summary["method"] != "exhaustive"
@@ -41,14 +47,31 @@ def _search(summary: dict[str, Any]) -> None:
             f"Audit of {audit['probes']:,} probes: found {audit['found']:,} of "
             f"{audit['matches']:,} matches; recall {recall} (95% interval {low:.2%} to {high:.2%})."
         )
+    if decoys := summary["decoys"]:
+        predicted = decoys["predicted_matches"]
+        beside = "" if predicted is None else f", against {predicted:.2g} predicted"
+        print(
+            f"Decoys: {decoys['matches']:,} false matches measured in {decoys['pairs']:,} pairs "
+            f"at {decoys['threshold']}{beside}."
+        )
+
+
+def _statuses(counts: dict[str, int]) -> None:
     print(", ".join(f"{counts[name]:,} {name}" for name in ("match", "no_match", "inconclusive")))
     if counts["inconclusive"]:
-        print("Inconclusive records are too masked to count as new; the status table lists them.")
+        print("Inconclusive records do not count as new; the status table says why.")
 
 
 def enrolment(result: Enrolment) -> None:
-    _skipped(result.skipped)
-    print(f"Enrolled {result.enrolled:,} templates; the gallery holds {result.templates:,}.")
+    input_notes(result.skipped, result.ignored, result.unmasked)
+    replaced = f", {result.replaced:,} in place of older ones" if result.replaced else ""
+    print(
+        f"Enrolled {result.enrolled:,} templates{replaced}; the gallery holds {result.templates:,}."
+    )
+
+
+def removal(count: int) -> None:
+    print(f"Removed {count:,} records.")
 
 
 def repair(result: Repair) -> None:
@@ -58,20 +81,29 @@ def repair(result: Repair) -> None:
 
 
 def identification(result: Identification) -> None:
-    _skipped(result.summary["skipped"])
-    _search(result.summary)
-    counts = result.summary["counts"]
-    print(f"Wrote {counts['hits']:,} hits for {counts['probes']:,} probes.")
+    summary, counts = result.summary, result.summary["counts"]
+    input_notes(summary["skipped"], summary["ignored"], counts["unmasked"])
+    search(summary)
+    _statuses(counts)
+    doubted = f"; {counts['doubted_hits']:,} are doubted" if counts["doubted_hits"] else ""
+    print(f"Wrote {counts['hits']:,} hits for {counts['probes']:,} probes{doubted}.")
 
 
 def deduplication(result: Deduplication) -> None:
-    _search(result.summary)
     counts = result.summary["counts"]
+    search(result.summary)
+    _statuses(counts)
     print(
         f"{counts['pairs']:,} matching pairs of templates; {counts['duplicates']:,} pairs of "
         f"duplicate subjects ({counts['swapped']:,} with sides swapped) in {counts['clusters']:,} "
         f"clusters; {counts['conflicts']:,} conflicts."
     )
+    if counts["doubtful"]:
+        print(f"{counts['doubtful']:,} doubtful pairs of subjects accuse nobody until reviewed.")
+    if counts["set_aside"]:
+        print(
+            f"{counts['set_aside']:,} records share an artefact, and were set aside to recapture."
+        )
     if result.summary["eyes"] == "both" and counts["one_eye_only"]:
         print(f"Left out {counts['one_eye_only']:,} pairs of subjects that match on one eye only.")
 
@@ -85,6 +117,8 @@ def comparison(pair: dict[str, Any]) -> None:
         f"valid bits, at shift {pair['shift']}."
     )
     verdict = "A match" if pair["match"] else "No match"
+    if pair["doubt"]:
+        verdict = f"A doubtful match ({pair['doubt']})"
     known = pair["threshold"] is not None
     print(
         f"{verdict} at the threshold {pair['threshold']}."
@@ -102,7 +136,7 @@ def fields(values: dict[str, Any]) -> None:
         print(f"{name}: {value}")
 
 
-def as_json(values: dict[str, Any]) -> None:
+def as_json(values: Any) -> None:
     print(json.dumps(values, indent=1))
 
 
@@ -123,13 +157,3 @@ def table(rows: Iterable[dict[str, Any]]) -> None:
             )
         )
     Console(markup=False, width=None if sys.stdout.isatty() else 250).print(shown)
-
-
-BY_COMMAND: dict[str, Callable[[Any], None]] = {
-    "enroll": enrolment,
-    "identify": identification,
-    "dedup": deduplication,
-    "recluster": deduplication,
-    "index": fields,
-    "info": fields,
-}

@@ -104,7 +104,7 @@ def plan(
     ] = None,
     rows: Annotated[int, Option(help="Of the synthetic sample.")] = 20,
     columns: Annotated[int, Option(help="Of the synthetic sample.")] = 512,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: shared.Json = False,
     backend: shared.Backend = "auto",
     max_shift: shared.MaxShift = 16,
     score: shared.Score = "normalised",

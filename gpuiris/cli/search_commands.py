@@ -10,6 +10,7 @@ import gpuiris
 from gpuiris.api.jobfile import run_steps
 from gpuiris.cli import options as shared
 from gpuiris.cli import reports
+from gpuiris.cli.registry_reports import BY_COMMAND
 from gpuiris.search.settings import assignments
 
 
@@ -26,6 +27,7 @@ def identify(
     resume: shared.Resume = False,
     format: shared.Format = None,
     id_from: shared.IdFrom = "stem",
+    labels: shared.Labels = None,
     encoder: shared.Encoder = None,
     skip_bad: shared.SkipBad = False,
     allow_mismatch: shared.AllowMismatch = False,
@@ -51,6 +53,7 @@ def identify(
         resume=resume,
         format=format,
         id_from=id_from,
+        labels=labels,
         encoder=encoder,
         skip_bad=skip_bad,
         allow_mismatch=allow_mismatch,
@@ -147,12 +150,13 @@ def recluster(
 
 def compare(
     items: Annotated[list[str], Argument(help="Two template files; or a gallery and two ids.")],
+    run: Annotated[Path | None, Option(help="Judge two ids as this run of dedup did.")] = None,
     format: shared.Format = None,
     max_shift: shared.MaxShift = None,
     score: shared.Score = None,
     threshold: shared.Threshold = None,
     fpir: shared.Fpir = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: shared.Json = False,
 ) -> None:
     """Explain one pair: its score at each shift, and where the two agree."""
     if len(items) not in (2, 3):
@@ -162,6 +166,7 @@ def compare(
         items[-2],
         items[-1],
         gallery,
+        run=run,
         format=format,
         max_shift=max_shift,
         score=score,
@@ -179,7 +184,8 @@ def run(
 ) -> None:
     """Run the steps of a job file."""
     for command, result in run_steps(job, assignments(var or ())):
-        reports.BY_COMMAND[command](result)
+        if result is not None:
+            BY_COMMAND[command](result)
 
 
 def doctor() -> None:

@@ -121,6 +121,25 @@ class Templates:
         codes = np.unpackbits(self.codes, axis=-1, count=self.columns).view(bool)
         return codes, np.unpackbits(self.masks, axis=-1, count=self.columns).view(bool)
 
+    def hiding(self, hidden: Array) -> Templates:
+        """With an empty mask wherever `hidden` is true, so that those templates match nothing."""
+        if not hidden.any():
+            return self
+        return Templates(self.codes, self.masks * ~hidden[:, None, None], self.columns)
+
     def rotated(self, shift: int) -> Templates:
-        codes, masks = self.unpack()
-        return Templates.pack(np.roll(codes, shift, axis=-1), np.roll(masks, shift, axis=-1))
+        """With each row rolled by `shift` columns toward its end."""
+        if self.columns % 8:
+            codes, masks = self.unpack()
+            return Templates.pack(np.roll(codes, shift, axis=-1), np.roll(masks, shift, axis=-1))
+        return Templates(_roll_bits(self.codes, shift), _roll_bits(self.masks, shift), self.columns)
+
+
+def _roll_bits(packed: Array, shift: int) -> Array:
+    """Roll rows that fill whole bytes, without unpacking them."""
+    whole_bytes, bits = divmod(int(shift), 8)
+    rolled: Array = np.roll(packed, whole_bytes, axis=-1)
+    if bits:
+        # NumPy multiplies bytes faster than it shifts them left.
+        rolled = rolled >> bits | np.roll(rolled, 1, axis=-1) * np.uint8(1 << 8 - bits)
+    return rolled

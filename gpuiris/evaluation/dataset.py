@@ -2,29 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from gpuiris.core.errors import InputError
 from gpuiris.core.progress import log
-from gpuiris.core.records import EYE_NAMES, Labels, Records, quoted
-from gpuiris.core.templates import Array, Templates
+from gpuiris.core.records import EYE_NAMES, Records, quoted
+from gpuiris.core.templates import Array
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, Intake
-from gpuiris.gallery import Gallery
-from gpuiris.gallery.writer import writing
 
 MAX_LABELLED = 200_000
-
-
-def scratch_gallery(folder: Path, templates: Templates) -> Gallery:
-    """A gallery whose ids are the row numbers."""
-    ids, blank = np.arange(len(templates)).astype("S"), Labels.blank(len(templates))
-    with writing(folder, create=True) as writer:
-        writer.append(Records(templates, Labels(ids, blank.subjects, blank.eyes)), "")
-        writer.commit()
-    return Gallery(folder)
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,9 @@ from gpuiris.evaluation.identification import Searches
 from gpuiris.evaluation.label_errors import LabelErrors
 from gpuiris.evaluation.splits import NO_MATE, Split, make_splits, pair_eyes
 from gpuiris.evaluation.systems import Enrolled
-from gpuiris.search.calibration import calibrate
 from gpuiris.search.settings import Settings
-from gpuiris.search.setup import Setup, Threshold, local_backend
+from gpuiris.search.setup import Setup, local_backend
+from gpuiris.search.threshold import Threshold, calibrate
 from gpuiris.signals.distractors import splice
 
 MAX_ENROLLED, MAX_SPLITS = 2_200_000, 100

@@ -9,8 +9,9 @@ import numpy as np
 from gpuiris.core.errors import InputError
 from gpuiris.core.records import EYE_NAMES
 from gpuiris.core.templates import Array
-from gpuiris.evaluation.dataset import Dataset, scratch_gallery
+from gpuiris.evaluation.dataset import Dataset
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.scratch import scratch_gallery
 from gpuiris.linkage.groups import Groups
 from gpuiris.search.runners import find_pairs
 from gpuiris.search.settings import Settings

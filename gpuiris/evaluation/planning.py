@@ -15,18 +15,18 @@ from gpuiris.backends.protocol import Backend
 from gpuiris.core.errors import InputError
 from gpuiris.core.progress import track
 from gpuiris.core.templates import Templates
-from gpuiris.evaluation.dataset import scratch_gallery
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.manifest import MANIFEST
+from gpuiris.gallery.scratch import scratch_gallery
 from gpuiris.methods.base import Options
 from gpuiris.methods.bloom import SAMPLE, Bloom, model
-from gpuiris.search.calibration import calibrate
 from gpuiris.search.indexing import build_indexes, index_paths
 from gpuiris.search.runners import find_hits
 from gpuiris.search.settings import Settings
-from gpuiris.search.setup import Setup, Threshold, local_backend
+from gpuiris.search.setup import Setup, local_backend
+from gpuiris.search.threshold import Threshold, calibrate
 from gpuiris.signals.distractors import splice
 
 SAMPLE_TEMPLATES = 4096

@@ -11,9 +11,9 @@ import numpy as np
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks
 from gpuiris.evaluation.answers import RANKS, Answers
-from gpuiris.evaluation.dataset import scratch_gallery
 from gpuiris.evaluation.splits import NO_MATE, Eyes
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.scratch import scratch_gallery
 from gpuiris.methods import METHODS
 from gpuiris.methods.base import Goal, Method, Options
 from gpuiris.methods.bloom import Bloom

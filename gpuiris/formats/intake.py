@@ -60,6 +60,7 @@ class Intake:
         self.misfits: list[tuple[str, str]] = []
         self.ignored = found.ignored
         self.unmasked = 0
+        self.reading: Source | None = None  # the source of the chunk that `read` gave last
         self.count = sum(source.count for source in self._sources)
         self.geometry = self._common_geometry()
         self.encoder = self._common_encoder()
@@ -134,7 +135,7 @@ class Intake:
         fit = None if self._options.allow_mismatch else FitCheck(self._gallery, self.misfits)
         with track("Reading", self.count, "records") as advance:
             for source in self._sources:
-                first = 0
+                first, self.reading = 0, source
                 for chunk in source.chunks(first_number, self.geometry):
                     records = self._checked(chunk, source, first, fit)
                     first += len(records)

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from gpuiris.core.errors import InputError
+from gpuiris.core.missing import is_missing
 from gpuiris.core.records import MAX_LABEL_BYTES, UNKNOWN_EYE, Labels, quoted
 from gpuiris.core.templates import Array
 from gpuiris.formats.blame import blamed
 from gpuiris.formats.tables import unescaped
-from gpuiris.formats.values import eye_number, is_missing
+from gpuiris.formats.values import eye_number
 
 MAX_BYTES = 1 << 31
 HEADER_LINES = 30  # the header is sought among these, below any title

@@ -121,3 +121,18 @@ def table_writer(suffix: str) -> Callable[[Path, Iterable[Table]], None]:
         return write_csv
     require("pyarrow.parquet", "parquet")
     return write_parquet
+
+
+def table_suffix(path: Path) -> str:
+    """The format that a table is written in under this name."""
+    return ".parquet" if path.suffix.lower() == ".parquet" else ".csv"
+
+
+def status_path(hits: Path) -> Path:
+    """Where the statuses stand that go with a table of hits."""
+    return hits.with_name(f"{hits.stem}.status{table_suffix(hits)}")
+
+
+def rows_of(table: Table, rows: Array, without: tuple[str, ...] = ()) -> Table:
+    """These rows of a table, less the columns in `without`."""
+    return Table(**{name: table[name][rows] for name in table.columns if name not in without})

@@ -5,20 +5,12 @@ from typing import Any
 import numpy as np
 
 from gpuiris.core.errors import InputError
+from gpuiris.core.missing import is_missing, without_missing
 from gpuiris.core.records import LEFT, MAX_LABEL_BYTES, RIGHT, UNKNOWN_EYE
 from gpuiris.core.templates import Array
 
 _ALPHABETS = ({0, 1}, {0, 255}, {-1, 1})
 _EYES = {"u": UNKNOWN_EYE, "l": LEFT, "left": LEFT, "r": RIGHT, "right": RIGHT}
-
-# How pandas, R, MATLAB, databases, spreadsheets and people write that a value is missing.
-_MISSING = {
-    *("", "na", "n/a", "n.a.", "nan", "-nan", "nat", "none", "null", "(null)", "\\n", "[]"),
-    *("<na>", "<null>", "<missing>", "<undefined>", "missing", "undefined", "unknown"),
-    *("#n/a", "#n/a n/a", "#na", "#nv", "#null!", "#ref!", "#value!", "#name?", "#num!", "#div/0!"),
-    *("1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan", "-", "--", "?", "."),
-}
-_NAMES_OF_PEOPLE = {"Na", "Nan", "Nat", "Null"}
 
 
 class BitReader:
@@ -79,11 +71,6 @@ def template_bits(name: str, values: Array) -> Array:
     return np.asarray(BitReader(name).bits(values[None])[0])
 
 
-def is_missing(text: str) -> bool:
-    text = text.strip()
-    return text.lower() in _MISSING and text not in _NAMES_OF_PEOPLE
-
-
 def _text(value: Any) -> str:
     """One label as text; empty if it is a missing value."""
     if hasattr(value, "tolist"):  # a NumPy scalar, a tensor, or a cell from MATLAB
@@ -123,9 +110,7 @@ def read_labels(name: str, values: Any, first: int = 0) -> Array:
 
 def read_subjects(values: Any, first: int = 0) -> Array:
     """As `read_labels`, but a word such as NA is no subject: it would make one person of many."""
-    subjects = read_labels("subjects", values, first)
-    subjects[[is_missing(subject.decode()) for subject in subjects.tolist()]] = b""
-    return subjects
+    return without_missing(read_labels("subjects", values, first))
 
 
 def eye_number(name: str) -> int:

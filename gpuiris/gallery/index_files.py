@@ -17,7 +17,7 @@ from gpuiris.gallery.store import Store, fingerprint
 from gpuiris.gallery.stored_file import OpenFile, StoredFile
 
 FOLDER = "index"
-ANY_CONTENT = "all"  # for a file that holds the user's choices, and nothing of the records
+ANY_CONTENT = "all"  # for a file that outlasts changes, and holds nothing of any one record
 REMEDY = "Delete it; the next search builds it again."
 
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gpuiris.core.erasure import Redactor
-from gpuiris.core.provenance import Provenance
+from gpuiris.core.erasure import ERASED, Redactor
 from gpuiris.gallery.documents import read_document, write_document
 from gpuiris.gallery.manifest import Manifest
 
@@ -20,7 +19,8 @@ class Entry:
     `token` is random, and stands in each segment that the change wrote. `enrolled` is the first
     number and the one after the last. Each of `removed` has one of `heirs`: another record of its
     subject, or -1. `erasure` is set where whole people were removed. `relabelled` has a record's
-    number, and its subject and eye before the change. `batch` names the input of `admit`.
+    number, and its subject and eye before the change. `renamed` has the new name of each subject
+    whose records were all relabelled alike. `admission` is what `admit` needs to repeat itself.
     """
 
     generation: int
@@ -35,11 +35,13 @@ class Entry:
     heirs: Sequence[int] = ()
     erasure: bool = False
     relabelled: Sequence[Sequence[Any]] = ()
-    batch: str | None = None
+    renamed: dict[str, str] = field(default_factory=dict)
+    admission: dict[str, Any] | None = None
 
-    @property
-    def provenance(self) -> Provenance:
-        return Provenance(self.time, self.user, tuple(self.inputs))
+    def described(self) -> dict[str, Any]:
+        """What users are shown of it."""
+        names = ("generation", "time", "user", "command", "inputs", "counts")
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True)
@@ -78,17 +80,29 @@ class Journal:
             erased |= {number for number, heir in inherited if heir in erased}
         return erased
 
-    def without(self, numbers: set[int], redactor: Redactor) -> Journal:
-        """With no earlier label of these records, and no erased name in any text."""
+    def former_names(self, subjects: set[str]) -> set[str]:
+        """What these subjects were called before they were renamed."""
+        names, former = set(subjects), set()
+        for entry in reversed(self.entries):
+            earlier = {old for old, new in entry.renamed.items() if new in names}
+            names = names - set(entry.renamed.values()) | earlier
+            former |= earlier
+        return former
+
+    def without(self, numbers: set[int], subjects: set[str], redactor: Redactor) -> Journal:
+        """With no earlier label of these records and subjects, and no erased name in any text."""
         entries = [
             replace(
                 entry,
                 inputs=redactor.redact_all(entry.inputs),
                 relabelled=[
-                    [number, redactor.redact(subject), eye]
+                    [number, ERASED if subject in subjects else subject, eye]
                     for number, subject, eye in entry.relabelled
                     if number not in numbers
                 ],
+                renamed={
+                    old: new for old, new in entry.renamed.items() if not {old, new} & subjects
+                },
             )
             for entry in self.entries
         ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -60,3 +60,12 @@ def marks_without(
         for mark in marks
         if not erased(mark.a) and not erased(mark.b)
     ]
+
+
+def marks_renamed(marks: Iterable[Mark], new_names: Mapping[str, str]) -> list[Mark]:
+    def renamed(subject: MarkedSubject) -> MarkedSubject:
+        if subject.by_id or subject.name not in new_names:
+            return subject
+        return subject._replace(name=new_names[subject.name])
+
+    return [replace(mark, a=renamed(mark.a), b=renamed(mark.b)) for mark in marks]

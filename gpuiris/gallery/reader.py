@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from gpuiris.core.files import PathLike
 from gpuiris.core.records import Labels, Records, among
 from gpuiris.core.templates import Array, Geometry, Templates
 from gpuiris.gallery.documents import read_document
+from gpuiris.gallery.index_files import ANY_CONTENT
 from gpuiris.gallery.journal import Journal
 from gpuiris.gallery.manifest import Manifest, SegmentEntry, Stamp, not_a_gallery
 from gpuiris.gallery.marks import Mark
@@ -180,6 +182,15 @@ class Gallery:
             found.append(segment.first + np.flatnonzero(listed))
         return np.concatenate(found)
 
+    def records_of(self, subjects: Array) -> Array:
+        """The numbers, in order, of these subjects' records.
+
+        A record with no subject goes by its id, unless that is also a subject's name.
+        """
+        named = self.find("subjects", subjects)
+        by_id = self.find("ids", np.setdiff1d(subjects, self.labels(named).subjects))
+        return np.union1d(named, by_id[self.labels(by_id).subjects == b""])
+
     def removed(self) -> Array:
         """The enrolment numbers, in order, whose records have been removed."""
         found = [np.empty(0, np.int64)]
@@ -189,11 +200,14 @@ class Gallery:
                 found.append(segment.first + np.flatnonzero(segment.ids() == b""))
         return np.concatenate(found)
 
-    def sample(self, count: int, seed: int = 0) -> Templates:
-        """Up to `count` records drawn evenly and repeatably, in random order."""
+    def sample_numbers(self, count: int, seed: int = 0) -> Array:
+        """The numbers of up to `count` records, drawn evenly and repeatably, in random order."""
         draws = min(self.end, -(-count * self.end // max(len(self), 1)), 16 * count)
-        drawn = self.templates(np.random.default_rng(seed).choice(self.end, draws, replace=False))
-        return drawn[np.flatnonzero(drawn.valid_bits)[:count]]
+        drawn = np.random.default_rng(seed).choice(self.end, draws, replace=False)
+        return drawn[np.flatnonzero(self.valid_bits(drawn))[:count]]
+
+    def sample(self, count: int, seed: int = 0) -> Templates:
+        return self.templates(self.sample_numbers(count, seed))
 
     # The other files
 
@@ -201,6 +215,23 @@ class Gallery:
         """A JSON value that depends on the gallery's content and `settings`, computed once."""
         path = self.index_files.path(kind, self.manifest.content, settings)
         return self.index_files.obtain(path, lambda: ({}, compute())).note["value"]
+
+    def retained(self, kind: str, settings: Any) -> Any:
+        """The JSON value that `retain` was last given, whatever has changed since; or None."""
+        stored = self.index_files.load(self.index_files.path(kind, ANY_CONTENT, settings))
+        return stored.note["value"] if stored else None
+
+    def retain(self, kind: str, settings: Any, value: Any) -> None:
+        """Keep a value that says nothing of any one record, or with None keep it no longer.
+
+        Read-only storage keeps nothing.
+        """
+        path = self.index_files.path(kind, ANY_CONTENT, settings)
+        with suppress(OSError):
+            if value is None:
+                path.unlink()
+            else:
+                self.index_files.publish(path, {}, value)
 
     def _current_document(self, kind: str, read: Callable[[Path], Any]) -> Any:
         """The journal or the marks as they are now, or None. A writer may replace the file."""

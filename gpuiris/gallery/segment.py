@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpuiris.core.errors import DamagedFileError
+from gpuiris.core.missing import without_missing
 from gpuiris.core.records import Labels, Records
 from gpuiris.core.templates import Array, Rows, Templates
 from gpuiris.gallery.index_files import IndexFiles
@@ -39,21 +40,28 @@ def write_segment(folder: Path, first: int, records: Records, origin: Any) -> Se
 def read_segment(store: Store) -> Records:
     """All the records of a segment's file, checked."""
     templates = Templates(store.read("codes"), store.read("masks"), store.note["columns"])
-    return Records(templates, Labels(*map(store.read, ("ids", "subjects", "eyes"))))
+    subjects = without_missing(store.read("subjects"))
+    return Records(templates, Labels(store.read("ids"), subjects, store.read("eyes")))
 
 
 class OpenFiles:
-    """The files that a gallery's snapshots share, so that each is opened and checked once."""
+    """The files that a gallery's snapshots share, so that each is opened and checked once.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    A writer also reads the files that it has put in the folder `staged`.
+    """
+
+    def __init__(self, folder: Path, staged: Path | None = None) -> None:
+        self.folder, self._staged = folder, staged
         self.indexes = IndexFiles(folder)
         self._segments: dict[str, StoredFile] = {}
 
     def segment(self, entry: SegmentEntry) -> StoredFile:
         file = self._segments.get(entry.file)
         if file is None:
-            file = StoredFile(self.folder / entry.file, RESTORE, entry.digest)
+            path = self.folder / entry.file
+            if self._staged and (self._staged / entry.file).exists():
+                path = self._staged / entry.file
+            file = StoredFile(path, RESTORE, entry.digest)
             self._segments[entry.file] = file
         return file
 
@@ -129,7 +137,10 @@ class Segment:
     def labels(self, rows: Rows = slice(None)) -> Labels:
         def read(store: Store) -> Labels:
             names = ("ids", "subjects", "eyes")
-            return Labels(*(self._column(store, name, rows)[rows] for name in names))
+            ids, subjects, eyes = (self._column(store, name, rows)[rows] for name in names)
+            # Format 1 stored NA and the like as if they were names.
+            is_format_1 = self._file is not None and self._file.origin is None
+            return Labels(ids, without_missing(subjects) if is_format_1 else subjects, eyes)
 
         return self._read(read)
 

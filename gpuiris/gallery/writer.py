@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +19,10 @@ from gpuiris.gallery import staging
 from gpuiris.gallery.documents import write_document
 from gpuiris.gallery.index_files import IndexFiles
 from gpuiris.gallery.journal import Entry, Journal
-from gpuiris.gallery.manifest import FORMAT, MANIFEST, RESTORE, Manifest, segment_rows_for
-from gpuiris.gallery.marks import Mark, marks_without
+from gpuiris.gallery.manifest import FORMAT, MANIFEST, Manifest, segment_rows_for
+from gpuiris.gallery.marks import Mark, marks_renamed, marks_without
 from gpuiris.gallery.reader import Gallery
-from gpuiris.gallery.segment import read_segment, write_segment
-from gpuiris.gallery.stored_file import StoredFile
+from gpuiris.gallery.segment import OpenFiles, read_segment, write_segment
 
 # A reader that clears up after a killed writer holds the lock for a moment.
 LOCK_WAIT_SECONDS = 0.5
@@ -31,7 +31,7 @@ LOCK_WAIT_SECONDS = 0.5
 class Writer:
     """One change, which takes effect on `commit`. `before` is None for a new gallery.
 
-    Append first; removals and new labels apply to the records that were there before.
+    Append first, and then remove or relabel.
     """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
@@ -45,6 +45,7 @@ class Writer:
         self._added_ids: list[tuple[str, Array]] = []
         self._removed: dict[int, int] = {}  # each record's heir
         self._relabelled: list[list[object]] = []
+        self._renamed: dict[str, str] = {}
         self._erased_ids: set[str] = set()
         self._erased_subjects: set[str] = set()
         self._marks: list[Mark] | None = None
@@ -59,10 +60,8 @@ class Writer:
 
     def _read(self, position: int) -> Records:
         """A segment's records as this change has left them so far."""
-        entry = self._entries[position]
-        staged = self._staging / entry.file
-        path = staged if staged.exists() else self._folder / entry.file
-        return read_segment(StoredFile(path, RESTORE, entry.digest).open())
+        files = OpenFiles(self._folder, self._staging)
+        return read_segment(files.segment(self._entries[position]).open())
 
     def _flush(self) -> None:
         if self._unwritten:
@@ -124,13 +123,28 @@ class Writer:
             old = records.labels
             earlier = zip(texts(old.subjects[rows]), texts(EYE_NAMES[old.eyes[rows]]), strict=True)
             for number, (subject, eye) in zip(numbers[indexes].tolist(), earlier, strict=True):
-                self._relabelled.append([number, subject, eye])
+                if number < self._manifest.end:
+                    self._relabelled.append([number, subject, eye])
             new_subjects = old.subjects.astype(np.result_type(old.subjects, subjects))
             new_eyes = old.eyes.copy()
             new_subjects[rows], new_eyes[rows] = subjects[indexes], eyes[indexes]
             return Records(records.templates, Labels(old.ids, new_subjects, new_eyes))
 
         self._edit(numbers, edit)
+
+    def rename(self, new_names: dict[str, str]) -> None:
+        """Note that whole subjects have been relabelled. Their marks follow them."""
+        self._renamed = new_names
+        if new_names and self.before is not None and self.before.manifest.marks:
+            self._marks = marks_renamed(self.before.marks(), new_names)
+
+    def preview(self) -> Gallery:
+        """The records as this change has left them so far."""
+        self._flush()
+        manifest = replace(
+            self._manifest, generation=self._origin[0], segments=tuple(self._entries)
+        )
+        return Gallery(self._folder, manifest, OpenFiles(self._folder.absolute(), self._staging))
 
     def set_marks(self, marks: list[Mark]) -> None:
         self._marks = marks
@@ -167,7 +181,7 @@ class Writer:
         provenance: Provenance | None = None,
         counts: Mapping[str, int] | None = None,
         encoder: str | None = None,
-        batch: str | None = None,
+        admission: dict[str, Any] | None = None,
     ) -> None:
         """Make the change, and enter it in the journal. If nothing has changed, do nothing."""
         before = self._manifest
@@ -200,12 +214,13 @@ class Writer:
             heirs=list(self._removed.values()),
             erasure=bool(self._erased_subjects),
             relabelled=self._relabelled,
-            batch=batch,
+            renamed=self._renamed,
+            admission=admission,
         )
         earlier = () if self.before is None else self.before.journal().entries
         journal = Journal((*earlier, entry))
         if erasing:
-            journal = journal.without(set(self._removed), redactor)
+            journal = journal.without(set(self._removed), self._erased_subjects, redactor)
         manifest = replace(manifest, journal=journal.write(self._staging, manifest))
         staging.commit(self._folder, manifest)
 

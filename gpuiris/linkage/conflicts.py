@@ -1,6 +1,6 @@
 """Eyes whose records do not all match: two people under one subject, or a bad capture."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -38,15 +38,15 @@ def _link_missed_pairs(setup: Setup, numbers: Array, subjects: Subjects, matchin
 
 
 def find_conflicts(
-    setup: Setup, subjects: Subjects, pairs: Iterable[Hits], clear: Array
+    setup: Setup, subjects: Subjects, pairs: Iterable[Hits], usable: Callable[[Array], Array]
 ) -> tuple[Table, int]:
-    """The rows of `conflicts.csv`, and the number of eyes in it. Only `clear` records count."""
+    """The rows of `conflicts.csv`, and the number of eyes in it. Only `usable` records count."""
     matching = Groups()
     for hits in pairs:
         same_eye = hits[subjects.eye_of(hits.probe) == subjects.eye_of(hits.gallery)]
         matching.link(same_eye.probe, same_eye.gallery)
     split = [
-        _in_split_eyes(numbers[(subjects.eyes[numbers] > 0) & clear[numbers]], subjects, matching)
+        _in_split_eyes(numbers[(subjects.eyes[numbers] > 0) & usable(numbers)], subjects, matching)
         for numbers in subjects.buckets()
     ]
     numbers = _in_split_eyes(np.concatenate(split), subjects, matching)

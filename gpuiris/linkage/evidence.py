@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from gpuiris.core.records import EYE_NAMES, LEFT, RIGHT, UNKNOWN_EYE
-from gpuiris.core.scores import NO_MIN_KEY, Hits
+from gpuiris.core.records import EYE_NAMES, LEFT, RIGHT, UNKNOWN_EYE, Labels
+from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
+from gpuiris.linkage.doubts import NO_DOUBT, ONLY_A_MARK
+from gpuiris.linkage.pictures import pictures
 from gpuiris.linkage.subjects import Subjects
+from gpuiris.search.artefacts import Fetch
 from gpuiris.search.rescoring import score_records
 from gpuiris.search.setup import Setup
 
@@ -27,24 +30,26 @@ class Evidence:
 
     `best` is a matching pair of their records. `other` compares the two other eyes, and has no
     valid bits where either subject lacks one. `both_eyes` says whether that matches too. `pairs`
-    counts their matching pairs of records.
+    counts their matching pairs of records. `doubt` is an index into `DOUBTS`, and is set only if
+    every one of those pairs is doubted.
     """
 
     a: Array
     b: Array
     both_eyes: Array
     pairs: Array
+    doubt: Array
     best: Hits
     other: Hits
 
     def columns(self) -> list[Array]:
-        plain = [self.a, self.b, self.both_eyes, self.pairs]
+        plain = [self.a, self.b, self.both_eyes, self.pairs, self.doubt]
         return [*plain, *self.best.columns(), *self.other.columns()]
 
     @classmethod
     def of_columns(cls, columns: Sequence[Array]) -> Evidence:
-        a, b, both_eyes, pairs, *hits = columns
-        return cls(a, b, both_eyes, pairs, Hits(*hits[:5]), Hits(*hits[5:]))
+        a, b, both_eyes, pairs, doubt, *hits = columns
+        return cls(a, b, both_eyes, pairs, doubt, Hits(*hits[:5]), Hits(*hits[5:]))
 
     @classmethod
     def join(cls, parts: Sequence[Evidence]) -> Evidence:
@@ -64,97 +69,133 @@ class Evidence:
         swapped: Array = sides == LEFT * RIGHT
         return swapped
 
-    def table(self, setup: Setup, subjects: Subjects) -> Table:
-        """The rows of `duplicates.csv`."""
-        gallery, scoring = setup.gallery, setup.goal.scoring
+    def table(self, scoring: Scoring, labels: Callable[[Array], Labels]) -> Table:
+        """The columns of `duplicates.csv`, up to the marks. `labels` gives those of any records."""
         best, other = self.best, self.other
         compared = other.valid > 0
-        labels_a, labels_b = gallery.labels(best.probe), gallery.labels(best.gallery)
-        described = best.described(scoring)
+        labels_a, labels_b = labels(best.probe), labels(best.gallery)
+        with np.errstate(invalid="ignore"):  # the masks of a marked pair may not overlap
+            described = best.described(scoring)
         other_score = scoring.score(other.differing, np.maximum(other.valid, 1))
         return Table(
             subject_a=labels_a.names,
             subject_b=labels_b.names,
             score=described.pop("score"),
-            eyes_matched=1 + self.both_eyes.astype(np.int32),
-            swapped=self.swapped(subjects),
+            eyes_matched=(self.pairs > 0).astype(np.int32) + self.both_eyes,
+            swapped=labels_a.eyes * labels_b.eyes == LEFT * RIGHT,
             id_a=labels_a.ids,
             id_b=labels_b.ids,
             eye_a=EYE_NAMES[labels_a.eyes],
             eye_b=EYE_NAMES[labels_b.eyes],
             **described,
-            other_id_a=np.where(compared, gallery.ids(other.probe * compared), b""),
-            other_id_b=np.where(compared, gallery.ids(other.gallery * compared), b""),
+            other_id_a=np.where(compared, labels(other.probe * compared).ids, b""),
+            other_id_b=np.where(compared, labels(other.gallery * compared).ids, b""),
             other_score=np.where(compared, other_score, np.nan),
             matching_pairs=self.pairs,
         )
 
+    def draw(self, templates: Fetch, rows: Array) -> tuple[Array, Array]:
+        """Pictures of these rows' matching eyes, and of their other eyes."""
+
+        def drawn(hits: Hits) -> Array:
+            compared = hits.valid > 0
+            probes = templates(hits.probe * compared).hiding(~compared)
+            return pictures(probes, templates(hits.gallery * compared), hits.shift)
+
+        return drawn(self.best[rows]), drawn(self.other[rows])
+
+
+def marked_pairs(setup: Setup, subjects: Subjects, a: Array, b: Array) -> Hits:
+    """A pair of records, scored, to stand for each pair of subjects that a mark may join."""
+    records = np.array([a, b])  # a subject's number is that of its first record
+    for eye in (RIGHT, LEFT):
+        clearest = subjects.clearest(np.array([a, b]), np.full((2, len(a)), eye))
+        records = np.where((clearest >= 0).all(axis=0), clearest, records)
+    hits = Hits.of(*records, *np.zeros((3, len(a)), np.int32))
+    scored = score_records(setup, records[0], records[1], NO_MIN_KEY)
+    _fill(hits, scored.probe, scored.renumbered(*records))
+    return hits
+
 
 def gather_evidence(
-    setup: Setup, subjects: Subjects, pairs: Callable[[], Iterator[Hits]], same_side: bool
+    setup: Setup,
+    subjects: Subjects,
+    pairs: Callable[[], Iterable[tuple[Hits, Array]]],
+    same_side: bool,
 ) -> Iterator[Evidence]:
     """The pairs of subjects that `pairs()` link, in order and in pieces of bounded size.
 
-    Each piece takes one pass over the pairs. There is at least one piece.
+    `pairs()` gives hits with their doubts, and each piece takes one pass over them. There is at
+    least one piece.
     """
 
-    def across_subjects(low: int, high: int) -> Iterator[Hits]:
+    def across_subjects(low: int, high: int) -> Iterator[tuple[Hits, Array]]:
         """The pairs whose earlier subject is from `low` up to `high`, with that one as probe."""
-        for hits in pairs():
+        for hits, doubts in pairs():
             a, b = subjects.of(hits.probe), subjects.of(hits.gallery)
             earlier = np.minimum(a, b)
             wanted = (earlier >= low) & (earlier < high)
             if same_side:
-                wanted &= subjects.eyes[hits.probe] * subjects.eyes[hits.gallery] != LEFT * RIGHT
-            yield hits[np.flatnonzero(wanted & (a < b))]
-            yield hits[np.flatnonzero(wanted & (a > b))].swapped()
+                sides = subjects.eyes[hits.probe] * subjects.eyes[hits.gallery]
+                wanted &= (sides != LEFT * RIGHT) | (doubts == ONLY_A_MARK)
+            in_order, reversed_ = np.flatnonzero(wanted & (a < b)), np.flatnonzero(wanted & (a > b))
+            yield hits[in_order], doubts[in_order]
+            yield hits[reversed_].swapped(), doubts[reversed_]
 
     end = setup.gallery.end
     width = -(-end // SUBJECT_BINS)
     sizes = np.zeros(end // width + 1, np.int64)
-    for hits in across_subjects(0, end):
+    for hits, _ in across_subjects(0, end):
         np.add.at(sizes, subjects.of(hits.probe) // width, 1)
     cuts = (np.flatnonzero(np.diff(sizes.cumsum() // PASS_PAIRS)) + 1) * width
     for low, high in pairwise([0, *cuts, end]):
-        yield _weigh(setup, subjects, Hits.join(list(across_subjects(low, high))))
+        pieces = list(across_subjects(low, high))
+        doubts = np.concatenate([np.empty(0, np.uint8), *(doubts for _, doubts in pieces)])
+        yield _weigh(setup, subjects, Hits.join([hits for hits, _ in pieces]), doubts)
 
 
-def _weigh(setup: Setup, subjects: Subjects, hits: Hits) -> Evidence:
+def _weigh(setup: Setup, subjects: Subjects, hits: Hits, doubts: Array) -> Evidence:
     """One row of evidence from all the matching pairs of each two subjects."""
     a, b = subjects.of(hits.probe), subjects.of(hits.gallery)
-    order = np.lexsort((hits.gallery, hits.probe, -hits.rank_key(setup.goal.scoring), b, a))
-    hits, a, b = hits[order], a[order], b[order]
+    standing = (doubts != NO_DOUBT).astype(np.uint8) + (doubts == ONLY_A_MARK)  # 0 is the best
+    rank_keys = hits.rank_key(setup.goal.scoring)
+    order = np.lexsort((hits.gallery, hits.probe, -rank_keys, standing, b, a))
+    hits, a, b, doubts, standing = hits[order], a[order], b[order], doubts[order], standing[order]
     starts = (np.diff(a, prepend=-1) != 0) | (np.diff(b, prepend=-1) != 0)
     subject_pair, top_rows = starts.cumsum() - 1, np.flatnonzero(starts)
+    # Only the rows of the best standing count: a doubted pair adds nothing to an undoubted one.
+    counted = (standing == standing[top_rows][subject_pair]) & (doubts != ONLY_A_MARK)
 
-    # Each pair of subjects has its rows together, the best score first. For every row, find the
-    # best row of the opposite eyes: for left with left, that is right with right.
+    # Each pair of subjects has its rows together, the best first. For every row, find the best
+    # row of the opposite eyes: for left with left, that is right with right.
     eye_a, eye_b = subjects.eyes[hits.probe], subjects.eyes[hits.gallery]
     no_row = len(hits)
     best_by_eyes = np.full((len(top_rows), 3, 3), no_row)
-    known = np.flatnonzero(eye_a * eye_b)
+    known = np.flatnonzero((eye_a * eye_b > 0) & (doubts != ONLY_A_MARK))
     np.minimum.at(best_by_eyes, (subject_pair[known], eye_a[known], eye_b[known]), known)
     opposite = best_by_eyes[subject_pair, OTHER_EYE[eye_a], OTHER_EYE[eye_b]]
 
     # Where both eyes match, show those two, even if a mislabelled capture scores better.
     best = np.full(len(top_rows), no_row)
-    with_opposite = np.flatnonzero(opposite < no_row)
+    with_opposite = np.flatnonzero(counted & np.append(counted, False)[opposite])
     np.minimum.at(best, subject_pair[with_opposite], with_opposite)
-    other_matches = best < no_row
-    best = np.where(other_matches, best, top_rows)
+    both_eyes = best < no_row
+    best = np.where(both_eyes, best, top_rows)
 
     # Where the other eyes are not among the matches, score their clearest captures.
     others = subjects.clearest(
         np.array([a[best], b[best]]), OTHER_EYE[np.array([eye_a[best], eye_b[best]])]
     )
     other = Hits.of(*others, *np.zeros((3, len(best)), np.int32))
-    _fill(other, np.flatnonzero(other_matches), hits[opposite[best[other_matches]]])
-    unscored = np.flatnonzero(~other_matches & (others >= 0).all(axis=0))
+    listed = opposite[best] < no_row
+    _fill(other, np.flatnonzero(listed), hits[opposite[best[listed]]])
+    unscored = np.flatnonzero(~listed & (others >= 0).all(axis=0))
     scored = score_records(setup, others[0, unscored], others[1, unscored], NO_MIN_KEY)
     _fill(other, unscored[scored.probe], scored.renumbered(*others[:, unscored]))
 
-    pairs = np.bincount(subject_pair, minlength=len(best))
-    return Evidence(a[best], b[best], setup.goal.matches(other), pairs, hits[best], other)
+    pairs = np.bincount(subject_pair[counted], minlength=len(best))
+    both_eyes |= ~listed & (pairs > 0) & setup.goal.matches(other)  # an index missed that pair
+    return Evidence(a[best], b[best], both_eyes, pairs, doubts[best], hits[best], other)
 
 
 def _fill(hits: Hits, rows: Array, values: Hits) -> None:

@@ -56,10 +56,14 @@ def _without_zeros(names: Array) -> Array:
 class _Lookup:
     def __init__(self, gallery: Gallery, names: set[str]) -> None:
         self._exact = _records_named(gallery, names, np.strings.strip)
+        for mark in gallery.marks():  # applicants, and subjects that wait to be recaptured
+            for subject in (mark.a, mark.b):
+                self._exact.setdefault(subject.name.strip(), [_Record("", subject)])
         self._near = _records_named(gallery, names - self._exact.keys(), _without_zeros)
         # Nothing says who has been removed. But where nobody has, an unknown name is a mistake.
-        relabelled = any(entry.relabelled for entry in gallery.journal().entries)
-        self._any_gone = relabelled or len(gallery) < gallery.end
+        entries = gallery.journal().entries
+        changed = any(entry.relabelled or entry.erasure for entry in entries)
+        self._any_gone = changed or len(gallery) < gallery.end
 
     def subject(self, row: dict[str, str], side: str, where: str) -> MarkedSubject | None:
         """None for a subject that has been removed. `id_a` or `id_b` settles an ambiguous name."""

@@ -1,7 +1,8 @@
 """What reviewers' marks come to, for each pair of subjects."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
@@ -11,19 +12,22 @@ import numpy as np
 from gpuiris.core.records import as_labels, texts
 from gpuiris.core.templates import Array
 from gpuiris.gallery import Gallery
-from gpuiris.gallery.marks import Mark, MarkedSubject
+from gpuiris.gallery.marks import Mark, MarkedSubject, marks_renamed
 from gpuiris.linkage.subjects import Subjects
 
 SAME, DIFFERENT, UNSURE, UNDO = MARKS = ("same", "different", "unsure", "undo")
 DISPUTED = "disputed"
+# `admit` stores this for an applicant that it holds back, so that `decide` knows the name.
+OPEN = "open"
 
 
-def _moment(mark: Mark) -> tuple[int, float]:
-    """Marks count in the order that they were received, and within one command by their time."""
+def _moment(mark: Mark) -> tuple[float, int]:
+    """Marks count in the order of their times. One with no time dates from when it was received."""
+    received = mark.received / 1e9
     try:
-        return mark.received, datetime.fromisoformat(mark.time).timestamp()
+        return min(datetime.fromisoformat(mark.time).timestamp(), received), mark.received
     except (ValueError, OverflowError):  # there is none, or a spreadsheet has rewritten it
-        return mark.received, 0.0
+        return received, mark.received
 
 
 def standing(marks: Sequence[Mark]) -> list[Mark]:
@@ -31,8 +35,9 @@ def standing(marks: Sequence[Mark]) -> list[Mark]:
 
     Two files that are given together, with neither reviewers nor times, both stand.
     """
-    undone = max((_moment(mark) for mark in marks if mark.mark == UNDO), default=(-1, 0.0))
-    latest: dict[str, tuple[int, float]] = {}
+    marks = [mark for mark in marks if mark.mark != OPEN]
+    undone = max((_moment(mark) for mark in marks if mark.mark == UNDO), default=(-math.inf, 0))
+    latest: dict[str, tuple[float, int]] = {}
     for mark in marks:
         latest[mark.reviewer] = max(_moment(mark), latest.get(mark.reviewer, undone))
     return [
@@ -63,6 +68,15 @@ class Verdict:
     def reviewers(self) -> str:
         return "; ".join(sorted({mark.reviewer for mark in self.marks} - {""}))
 
+    @property
+    def notes(self) -> str:
+        return "; ".join(
+            f"{mark.reviewer or 'A reviewer'}: {mark.mark}"
+            + (f" ({mark.note})" if mark.note else "")
+            for mark in self.marks
+            if mark.note or self.mark == DISPUTED
+        )
+
 
 def locate(gallery: Gallery, marks: Iterable[Mark]) -> dict[tuple[str, bool], int]:
     """A record's number for each (name, by_id) in the marks that is in the gallery."""
@@ -77,12 +91,9 @@ def locate(gallery: Gallery, marks: Iterable[Mark]) -> dict[tuple[str, bool], in
 
 
 class Verdicts:
-    """The verdicts on pairs of subjects, which go by number as in `Subjects`."""
+    """The verdicts on pairs of subjects. `subject_of` gives a number to each (name, by_id)."""
 
-    def __init__(self, marks: Sequence[Mark], subjects: Subjects) -> None:
-        located = locate(subjects.gallery, marks)
-        numbers = subjects.of(np.array(list(located.values()), np.int64))
-        subject_of = dict(zip(located, numbers.tolist(), strict=True))
+    def __init__(self, marks: Sequence[Mark], subject_of: Mapping[tuple[str, bool], int]) -> None:
         by_pair: dict[tuple[int, int], list[Mark]] = defaultdict(list)
         for mark in marks:
             ends = sorted({subject_of[name] for name in mark.pair if name in subject_of})
@@ -91,15 +102,31 @@ class Verdicts:
         self.by_pair = {
             pair: verdict for pair in sorted(by_pair) if (verdict := Verdict.of(by_pair[pair]))
         }
+        self._keys = np.append(pair_keys(*self.pairs()), np.uint64(np.iinfo(np.uint64).max))
+        verdicts = self.by_pair.values()
+        text = np.dtypes.StringDType()
+        self._columns = {
+            "mark": np.array([*(verdict.mark for verdict in verdicts), ""], "U9"),
+            "reviewer": np.array([*(verdict.reviewers for verdict in verdicts), ""], text),
+            "note": np.array([*(verdict.notes for verdict in verdicts), ""], text),
+        }
+
+    @classmethod
+    def in_gallery(cls, marks: Sequence[Mark], subjects: Subjects) -> "Verdicts":
+        located = locate(subjects.gallery, marks)
+        numbers = subjects.of(np.array(list(located.values()), np.int64))
+        return cls(marks, dict(zip(located, numbers.tolist(), strict=True)))
 
     def pairs(self, mark: str | None = None) -> Array:
         """(2, count): the pairs with this verdict, or with any, in order."""
         listed = [pair for pair, verdict in self.by_pair.items() if mark in (None, verdict.mark)]
         return np.array(listed, np.int64).reshape(-1, 2).T
 
-    def has(self, a: Array, b: Array, mark: str | None = None) -> Array:
-        """Which of the pairs of subjects a < b have this verdict, or any."""
-        return np.isin(pair_keys(a, b), pair_keys(*self.pairs(mark)))
+    def column(self, name: str, a: Array, b: Array) -> Array:
+        """The "mark", "reviewer" or "note" of each pair of subjects a < b; empty if it has none."""
+        keys = pair_keys(a, b)
+        rows = np.searchsorted(self._keys, keys)
+        return self._columns[name][np.where(self._keys[rows] == keys, rows, -1)]
 
 
 def pair_keys(a: Array, b: Array) -> Array:
@@ -108,14 +135,19 @@ def pair_keys(a: Array, b: Array) -> Array:
     return keys
 
 
-def carried_forward(marks: Sequence[Mark], gallery: Gallery) -> tuple[Mark, ...]:
-    """An earlier run's marks, less those on people and records that have been erased.
+def carried_forward(marks: Sequence[Mark], gallery: Gallery, generation: int) -> tuple[Mark, ...]:
+    """The marks of a run that was made at the gallery's `generation`, with the subjects' present
+    names, and less those on people and records that have been erased.
 
     A subject that only has no record just now keeps its marks, since it may be recaptured.
     """
     if not marks:
         return ()
-    located, erased = locate(gallery, marks), gallery.journal().erased_people()
+    journal = gallery.journal()
+    for entry in journal.entries:
+        if entry.generation > generation:
+            marks = marks_renamed(marks, entry.renamed)
+    located, erased = locate(gallery, marks), journal.erased_people()
 
     def current(subject: MarkedSubject) -> MarkedSubject | None:
         number = located.get((subject.name, subject.by_id))

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,23 +13,27 @@ import numpy as np
 
 from gpuiris.core.errors import InputError, OutputError
 from gpuiris.core.files import write_json
-from gpuiris.core.progress import log, track
+from gpuiris.core.progress import log
 from gpuiris.core.provenance import Provenance
 from gpuiris.formats.tables import Table, table_writer
 from gpuiris.gallery import Gallery
 from gpuiris.linkage.findings import Findings
 from gpuiris.linkage.marks import carried_forward
-from gpuiris.linkage.review import Review
 from gpuiris.linkage.rule import DEFAULT_RULE, Rule
-from gpuiris.linkage.run_folder import TABLES, RunFolder
+from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.linkage.run_results import summary_of, write_results
 from gpuiris.search import recall
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.coverage import reconcile_pairs, touching
-from gpuiris.search.driver import advance_to_end, announce, summarise
+from gpuiris.search.crowds import Crowds
+from gpuiris.search.driver import advance_to_end, announce, summarise, with_decoys
 from gpuiris.search.runners import Runner, running
-from gpuiris.search.settings import Settings
+from gpuiris.search.settings import DEFAULT_FPIR, Settings
 from gpuiris.search.setup import Setup, changed_on_resume
 from gpuiris.search.tasks import ranges_of_records
+from gpuiris.search.threshold import note_run_threshold
+
+NAMED_MARKS = 10  # of the contradicted ones, in warnings
 
 
 class Deduplication:
@@ -44,6 +49,14 @@ class Deduplication:
     @cached_property
     def duplicates(self) -> Table:
         return Table.join(self._findings.duplicates())
+
+    @cached_property
+    def doubtful(self) -> Table:
+        return Table.join(self._findings.doubtful())
+
+    @cached_property
+    def subjects(self) -> Table:
+        return Table.join(self._findings.decisions())
 
     @cached_property
     def clusters(self) -> Table:
@@ -82,23 +95,24 @@ class Run:
 
     def execute(self) -> Deduplication:
         started, output = time.perf_counter(), self.output
-        table_writer(self._suffixes[-1])
+        table_writer(".parquet" if self.parquet else ".csv")  # fails now if pyarrow is missing
         with output.claimed(self.resume or self.overwrite) if output else nullcontext():
             checkpoint = output.checkpoint(self.gallery) if output and self.resume else None
             setup, checkpoint = self._resumed(checkpoint) if checkpoint else self._started()
-            self._take_over(setup, checkpoint)
-            findings, summary = self._search(setup, checkpoint)
+            setup, summary = self._search(setup, checkpoint)
+            rule = Rule.from_json(checkpoint.record["rule"])
+            scratch = output.path if output else None
+            findings = Findings(setup, checkpoint.hits, checkpoint.set_aside, rule, scratch)
+            summary |= summary_of(findings)
             if output:
-                self._write(output, findings, summary, checkpoint.record["token"])
+                write_results(output, findings, summary, checkpoint.record["token"], self.parquet)
             summary["seconds"] = time.perf_counter() - started
             if output:
                 write_json(output.summary, summary)
-        _warn_about(findings)
+        if self.searching:
+            note_run_threshold(setup.gallery, setup.goal.scoring, setup.threshold)
+        _warn_about(findings, summary)
         return Deduplication(findings, summary)
-
-    @property
-    def _suffixes(self) -> list[str]:
-        return [".csv", ".parquet"] if self.parquet else [".csv"]
 
     def _resumed(self, checkpoint: Checkpoint) -> tuple[Setup, Checkpoint]:
         record = checkpoint.record
@@ -111,32 +125,31 @@ class Run:
             if not origin["token"] or (named and named.record["token"] != origin["token"]):
                 raise changed_on_resume("since", origin["folder"], str(self.earlier.path))
         setup = Setup.restore(self.gallery, record, self.settings)
-        rule = Rule.from_json(record["rule"])
-        rule = replace(rule, marks=carried_forward(rule.marks, self.gallery))
-        checkpoint.set_record({**record, "rule": rule.to_json()})
+        checkpoint.set_record(
+            {**record, **rule_record(current_rule(record, self.gallery), self.gallery)}
+        )
         return setup, checkpoint
 
     def _started(self) -> tuple[Setup, Checkpoint]:
         record: dict[str, Any] = {"token": secrets.token_hex(8), "since": 0}
-        uncovered = np.empty(0, np.int64)
+        uncovered = set_aside = np.empty(0, np.int64)
         if self.earlier is None:
             setup, rule = Setup.make(self.gallery, self.settings), self.rule.after(DEFAULT_RULE)
         else:
             earlier = self._finished(self.earlier)
             setup = Setup.continuing(self.gallery, earlier.record, self.settings, self.searching)
-            rule = self.rule.after(Rule.from_json(earlier.record["rule"]))
-            rule = replace(rule, marks=carried_forward(rule.marks, self.gallery))
+            rule = self.rule.after(current_rule(earlier.record, self.gallery))
             origin = {"folder": str(self.earlier.path.absolute()), "token": earlier.record["token"]}
             misses = recall.inherited_misses(setup, earlier.record, self.earlier.read_summary())
             record |= {"since": earlier.done, "earlier": origin, "inherited_misses": misses}
-            uncovered = earlier.uncovered
+            uncovered, set_aside = earlier.uncovered, earlier.set_aside
         if rule.eyes == "both" and not any(s.labels().eyes.any() for s in self.gallery.segments()):
             raise InputError(
                 "--eyes both needs records with their `eyes`, and the gallery has none."
             )
-        record |= setup.record() | {"rule": rule.to_json()}
+        record |= setup.record() | rule_record(rule, self.gallery)
         checkpoint = Checkpoint(self.output.state if self.output else None, record)
-        checkpoint.set_uncovered(uncovered)
+        checkpoint.uncovered, checkpoint.set_aside = uncovered, set_aside
         if self.output:
             self.output.withdraw_results()
             Checkpoint.clear(self.output.state)
@@ -168,12 +181,19 @@ class Run:
             if stop > checkpoint.done:
                 checkpoint.add(stop, hits[setup.goal.matches(hits) & ~touching(hits, removed)], {})
 
-    def _search(self, setup: Setup, checkpoint: Checkpoint) -> tuple[Findings, dict[str, Any]]:
-        rule, size = Rule.from_json(checkpoint.record["rule"]), len(setup.gallery)
-        threshold = announce(setup, size * (size - 1) // 2)
-        outgrown = setup.threshold.warn_if_outgrown(size)
+    def _search(self, setup: Setup, checkpoint: Checkpoint) -> tuple[Setup, dict[str, Any]]:
+        """Finish the checkpoint. Returns the setup as it stands at the end, and a summary."""
+        gallery, since = setup.gallery, checkpoint.record["since"]
+        pairs, new_records = len(gallery) * (len(gallery) - 1) // 2, range(since, gallery.end)
         with running(setup) as runner:
-            batches = ranges_of_records(setup.gallery, checkpoint.done)
+            if not checkpoint.done:
+                members = Crowds(setup, len(new_records) * len(gallery)).enrolled_members(since)
+                checkpoint.set_aside = np.union1d(checkpoint.set_aside, members)
+                checkpoint.set_record(checkpoint.record)
+            setup = with_decoys(setup, runner, checkpoint, new_records, gallery.templates, pairs)
+            threshold = announce(setup, pairs)
+            self._take_over(setup, checkpoint)
+            batches = ranges_of_records(gallery, checkpoint.done, checkpoint.set_aside)
             advance_to_end(setup, runner, checkpoint, batches)
             checkpoint.save()
             setup = setup.latest()
@@ -181,43 +201,53 @@ class Run:
             summary = summarise(setup, runner, checkpoint, self.provenance) | threshold
             if setup.settings.audit:
                 summary["audit"] = _audit(setup, runner, checkpoint)
-        findings = Findings(setup, checkpoint.hits, rule, self.output.path if self.output else None)
-        summary |= {
-            "outgrown": outgrown,
-            "since": checkpoint.record["since"],
-            "eyes": rule.eyes,
-            "same_side": rule.same_side,
-            "marks": len(findings.verdicts.by_pair),
-            "counts": findings.counts,
-        }
-        return findings, summary
+        outgrown = self.searching and bool(since) and _warn_if_outgrown(setup)
+        return setup, summary | {"outgrown": outgrown, "since": since}
 
-    def _write(
-        self, output: RunFolder, findings: Findings, summary: dict[str, Any], token: str
-    ) -> None:
-        output.withdraw_results()
-        with track("Writing", len(TABLES), "tables") as advance:
-            for name in TABLES:
-                for suffix in self._suffixes:
-                    table_writer(suffix)(output.path / f"{name}{suffix}", getattr(findings, name)())
-                advance(1)
-        Review(findings.setup, findings).write(output.review, summary, token)
+
+def current_rule(record: Mapping[str, Any], gallery: Gallery) -> Rule:
+    """A run's rule, with its marks brought up to date with the gallery."""
+    rule = Rule.from_json(record["rule"])
+    return replace(rule, marks=carried_forward(rule.marks, gallery, record["generation"]))
+
+
+def rule_record(rule: Rule, gallery: Gallery) -> dict[str, Any]:
+    return {"rule": rule.to_json(), "generation": gallery.manifest.generation}
+
+
+def _warn_if_outgrown(setup: Setup) -> bool:
+    """A derived threshold follows the gallery by itself. A given one is the user's to change."""
+    threshold = setup.threshold
+    derived = threshold.calibration.threshold(DEFAULT_FPIR / max(len(setup.gallery), 1))
+    if threshold.fpir or not 0 < derived < threshold.value:
+        return False
+    log.warning(
+        f"The gallery has outgrown the given threshold {threshold.value}: it now needs {derived}. "
+        f"Pass --fpir {DEFAULT_FPIR} once, and the threshold will follow the gallery from then on."
+    )
+    return True
 
 
 def _audit(setup: Setup, runner: Runner, checkpoint: Checkpoint) -> dict[str, Any]:
     """Search exhaustively for a sample of the records that this run searched for."""
     since, end = checkpoint.record["since"], setup.gallery.end
     numbers = recall.audited_rows(setup.settings.audit, since if since < end else 0, end)
+    numbers = np.setdiff1d(numbers, checkpoint.set_aside)
     truth = recall.true_matches(setup, runner, setup.gallery.templates(numbers))
     ends = np.sort([numbers[truth.probe], truth.gallery], axis=0)
-    return recall.audit(len(numbers), ends[:, ends[0] < ends[1]], checkpoint.hits())
+    searched = (ends[0] < ends[1]) & ~np.isin(ends[1], checkpoint.set_aside)
+    return recall.audit(len(numbers), ends[:, searched], checkpoint.hits())
 
 
-def _warn_about(findings: Findings) -> None:
+def _warn_about(findings: Findings, summary: dict[str, Any]) -> None:
     if findings.counts["duplicates"] and not findings.subjects.any_named:
         log.warning(
             "No record has a subject, so two captures of one person count as duplicates too. "
             "To tell them apart, enrol with --labels."
         )
-    if findings.counts["contradicted_marks"]:
-        log.warning("Some subjects marked as different are still in one cluster, linked by others.")
+    for a, b in summary["contradicted"][:NAMED_MARKS]:
+        log.warning(
+            f"{a!r} and {b!r} are marked different, but are still in one cluster by others."
+        )
+    if len(summary["contradicted"]) > NAMED_MARKS:
+        log.warning("The summary lists all such pairs, under `contradicted`.")

@@ -1,4 +1,4 @@
-"""The folder that a de-duplication writes."""
+"""The folder that `dedup`, `recluster` or `admit` writes."""
 
 import csv
 import json
@@ -17,22 +17,24 @@ from gpuiris.core.templates import Array
 from gpuiris.formats.outputs import refuse_inside_gallery
 from gpuiris.gallery import Gallery
 from gpuiris.linkage.marks import from_format_1
-from gpuiris.search.checkpoint import RECORD, Checkpoint
+from gpuiris.linkage.review.writer import review_files
+from gpuiris.search.checkpoint import COVERAGE, RECORD, Checkpoint
 
-TABLES = ("pairs", "duplicates", "clusters", "conflicts", "status")
+FORMAT_1_TABLES = ("pairs", "duplicates", "clusters", "conflicts", "status")
+TABLES = (*FORMAT_1_TABLES, "doubtful", "subjects", "decisions")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.state = path / "checkpoint"
+        self.scratch = self.state / "scratch"
         self.summary = path / "summary.json"
-        self.review = path / "review.html"
 
     def _results(self) -> list[Path]:
         """The summary comes first, as it is what shows a run to be complete."""
         tables = [self.path / f"{name}{end}" for name in TABLES for end in (".csv", ".parquet")]
-        return [self.summary, self.review, *tables]
+        return [self.summary, *review_files(self.path), *tables]
 
     def withdraw_results(self) -> None:
         for path in [*self._results(), *self.path.glob(f".*{PARTIAL}")]:
@@ -50,6 +52,7 @@ class RunFolder:
                 raise OutputError(
                     f"{folder} holds a run. Pass --resume to go on, or --overwrite to replace it."
                 )
+            self._refuse_newer_names()
         elif taken := [path for path in self._results() if path.exists()]:
             raise OutputError(
                 f"{taken[0]} exists and is not from a run of gpuiris. Choose another folder."
@@ -63,6 +66,15 @@ class RunFolder:
             if made and {path.name for path in folder.iterdir()} <= {LOCK}:
                 shutil.rmtree(folder)
 
+    def _refuse_newer_names(self) -> None:
+        """A run of format 1 had fewer tables, so a file with a newer table's name is the user's."""
+        if not (self.state / COVERAGE).exists():
+            for path in self._results():
+                if path.stem in set(TABLES) - set(FORMAT_1_TABLES) and path.exists():
+                    raise OutputError(
+                        f"{path} is not from the run, which needs that name. Move it."
+                    )
+
     def read_summary(self) -> dict[str, Any] | None:
         try:
             summary: dict[str, Any] = json.loads(self.summary.read_bytes())
@@ -73,11 +85,14 @@ class RunFolder:
     def checkpoint(self, gallery: Gallery) -> Checkpoint | None:
         """The run's checkpoint, if it has one. An older format is brought up to date in memory."""
         checkpoint = Checkpoint.load(self.state)
+        if checkpoint and "admission" in checkpoint.record:
+            raise InputError(f"{self.path} holds the results of `admit`, not a run of `dedup`.")
         if checkpoint and checkpoint.format == 1:
             record = checkpoint.record
             covered = gallery.as_of(tuple(record["stamp"]))
             marks = [mark.to_json() for mark in from_format_1(record["rule"]["marks"], gallery)]
-            checkpoint.record = {**record, "rule": record["rule"] | {"marks": marks}}
+            rule = record["rule"] | {"marks": marks}
+            checkpoint.record = {**record, "rule": rule, "generation": gallery.manifest.generation}
             checkpoint.uncovered = np.union1d(checkpoint.uncovered, self._unlisted(covered))
         return checkpoint
 

@@ -1,5 +1,7 @@
 """Whether finding nothing means anything. A covered eye must not pass as a new one."""
 
+from enum import IntFlag
+
 import numpy as np
 
 from gpuiris.core.templates import Array, Templates, chunks, count_bits
@@ -11,16 +13,49 @@ USUAL_SHARE = 0.25  # a bit is worth having if it is valid in this much of the g
 FAIR_DISTANCE = 2 / 3  # of the threshold: a mate this far off must still be able to match
 FAIR_SHARE = 0.5  # of a typical record's usable bits
 
-STATUSES = np.array([b"inconclusive", b"no_match", b"match"])
+MATCH, NO_MATCH, INCONCLUSIVE = STATUSES = (b"match", b"no_match", b"inconclusive")
 
 
-def statuses(matched: Array, fair: Array) -> Array:
-    named: Array = STATUSES[np.where(matched, 2, fair)]
-    return named
+class Seen(IntFlag):
+    """What a search has shown of one record."""
+
+    OTHER_SUBJECT = 1  # it has an undoubted match with another subject
+    DOUBTED = 2
+    OWN_SUBJECT = 4
+    SET_ASIDE = 8
+    TOO_MASKED = 16
+    NO_TEXTURE = 32  # only probes are tested for this
+
+
+# In order of precedence. Two covered captures that match each other show nothing of other people.
+OUTCOMES = {
+    Seen.OTHER_SUBJECT: (MATCH, b"matches another subject"),
+    Seen.SET_ASIDE: (INCONCLUSIVE, b"shares an artefact with a crowd of records"),
+    Seen.DOUBTED: (INCONCLUSIVE, b"has only doubtful matches"),
+    Seen.TOO_MASKED: (INCONCLUSIVE, b"too few usable bits"),
+    Seen.NO_TEXTURE: (INCONCLUSIVE, b"too little texture: blurred, striped or flat"),
+    Seen.OWN_SUBJECT: (MATCH, b"matches only its own subject"),
+}
+
+
+def statuses(seen: Array) -> tuple[Array, Array]:
+    """Each record's status and its reason, from its `Seen` flags."""
+    conditions = [seen & flag.value > 0 for flag in OUTCOMES]
+    outcome = np.select(conditions, range(len(OUTCOMES)), len(OUTCOMES))
+    names, reasons = map(np.array, zip(*OUTCOMES.values(), (NO_MATCH, b""), strict=True))
+    return names[outcome], reasons[outcome]
+
+
+def seen_in_matches(same_subject: Array, doubts: Array) -> Array:
+    """The flag that each matching pair gives to its records."""
+    undoubted = np.where(same_subject, Seen.OWN_SUBJECT.value, Seen.OTHER_SUBJECT.value)
+    return np.where(doubts > 0, Seen.DOUBTED.value, undoubted).astype(np.uint8)
 
 
 def status_counts(named: Array) -> dict[str, int]:
-    return {status.decode(): int((named == status).sum()) for status in STATUSES[::-1]}
+    """`named` holds statuses as bytes or as text."""
+    named = named.astype("S12")
+    return {status.decode(): int((named == status).sum()) for status in STATUSES}
 
 
 class FairChance:

@@ -20,6 +20,7 @@ from gpuiris.gallery.stored_file import OpenFile, StoredFile
 FORMAT = 2  # format 1 has no COVERAGE file, and its marks name records, not subjects
 RECORD = "record.h5"
 COVERAGE = "coverage.h5"
+ADMISSION = "admission.h5"  # `admit` keeps its results in place of parts
 SAVE_SECONDS = 3.0
 PART_HITS = 1 << 20
 COLUMNS = tuple(Hits.__dataclass_fields__)
@@ -31,6 +32,7 @@ class Checkpoint:
 
     `record` holds all that the results depend on. `uncovered` lists the enrolment numbers that
     were removed at any time while the run searched, so that their pairs may be missing.
+    `set_aside` lists those that belong to a crowd, and did not search.
     """
 
     def __init__(self, folder: Path | None, record: Mapping[str, Any]) -> None:
@@ -38,6 +40,7 @@ class Checkpoint:
         self.done = 0
         self.work: Counter[str] = Counter()
         self.uncovered: Array = np.empty(0, np.int64)
+        self.set_aside: Array = np.empty(0, np.int64)
         self._saved = 0  # the probes before this are in files
         self._part_paths: list[Path] = []
         self._unsaved: list[Hits] = []
@@ -55,6 +58,7 @@ class Checkpoint:
         if checkpoint.format > 1 or (folder / COVERAGE).exists():
             coverage = StoredFile(folder / COVERAGE, START_AFRESH).open()
             checkpoint.uncovered = np.array(coverage.read("uncovered"))
+            checkpoint.set_aside = np.array(coverage.read("set_aside"))
         while (path := folder / f"part-{checkpoint.done}.h5").exists():
             note = _open_part(path).note
             checkpoint._part_paths.append(path)
@@ -65,8 +69,9 @@ class Checkpoint:
     @staticmethod
     def clear(folder: Path) -> None:
         """Delete a checkpoint's own files, and the folder if that leaves it empty."""
-        parts = [*folder.glob("part-*.h5"), *folder.glob(f".*{PARTIAL}")]
-        for path in [folder / RECORD, folder / COVERAGE, *parts]:
+        drafts = folder.glob(f".*{PARTIAL}")
+        named = [folder / name for name in (RECORD, COVERAGE, ADMISSION)]
+        for path in [*named, *folder.glob("part-*.h5"), *drafts]:
             path.unlink(missing_ok=True)
         if folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
@@ -74,9 +79,12 @@ class Checkpoint:
     def set_record(self, record: Mapping[str, Any]) -> None:
         """Replace the record, and keep the parts."""
         self.record, self.format = record, FORMAT
-        if self.folder:
-            self._write_coverage(self.folder)
-            Store({}, {"format": FORMAT, "record": record}).write(self.folder / RECORD)
+        if self.folder and (self.folder / RECORD).exists():
+            self._write_record(self.folder)
+
+    def _write_record(self, folder: Path) -> None:
+        self._write_coverage(folder)
+        Store({}, {"format": FORMAT, "record": self.record}).write(folder / RECORD)
 
     def set_uncovered(self, numbers: Array) -> None:
         if not np.array_equal(numbers, self.uncovered):
@@ -85,7 +93,7 @@ class Checkpoint:
                 self._write_coverage(self.folder)
 
     def _write_coverage(self, folder: Path) -> None:
-        Store({"uncovered": self.uncovered}).write(folder / COVERAGE)
+        Store({"uncovered": self.uncovered, "set_aside": self.set_aside}).write(folder / COVERAGE)
 
     def add(self, stop: int, hits: Hits, work: Mapping[str, int]) -> None:
         """Record that the probes up to `stop` are finished, and save if that is due."""
@@ -102,7 +110,7 @@ class Checkpoint:
         if not (self.folder / RECORD).exists():
             self.clear(self.folder)
             make_folder(self.folder)
-            self.set_record(self.record)
+            self._write_record(self.folder)
         if self.done > self._saved:
             path = self.folder / f"part-{self._saved}.h5"
             _write_part(path, Hits.join(self._unsaved), {"stop": self.done, "work": self.work})

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,15 @@ from gpuiris.core.errors import ClusterError
 from gpuiris.core.progress import duration, log, track
 from gpuiris.core.provenance import Provenance
 from gpuiris.core.scores import Hits
-from gpuiris.core.templates import Templates
+from gpuiris.core.templates import Array, Templates
 from gpuiris.core.version import VERSION
+from gpuiris.search.artefacts import Fetch
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.coverage import RemovalWatch, reconcile_hits
+from gpuiris.search.crowds import Crowds
+from gpuiris.search.decoys import search_decoys
 from gpuiris.search.recall import audit, audited_rows, estimate_misses, true_matches, worse_misses
-from gpuiris.search.runners import Runner, running
+from gpuiris.search.runners import Runner
 from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import ProbeRange, ranges_of_probes
 
@@ -107,26 +110,53 @@ def summarise(
         "backend": runner.description,
         "workload": {**work, "fraction": work["bit_comparisons"] / baseline if baseline else None},
         "search_seconds": seconds,
+        "decoys": checkpoint.record.get("decoys"),
         "estimated_misses": worse_misses(
             estimate_misses(setup), checkpoint.record.get("inherited_misses")
         ),
     }
 
 
+def with_decoys(
+    setup: Setup,
+    runner: Runner,
+    checkpoint: Checkpoint,
+    probe_rows: range,
+    fetch: Fetch,
+    pairs: int,
+) -> Setup:
+    """Search the decoys of a run that has not begun, and record the setup that they leave."""
+    if checkpoint.done or "decoys" in checkpoint.record:
+        return setup
+    setup, decoys = search_decoys(setup, runner, probe_rows, fetch, pairs)
+    checkpoint.set_record({**checkpoint.record, **setup.record(), "decoys": decoys})
+    return setup
+
+
+@dataclass(frozen=True)
+class Found:
+    """An identification's ranked `hits`, the probes that were `set_aside`, and its final setup."""
+
+    setup: Setup
+    hits: Hits
+    set_aside: Array
+    summary: dict[str, Any]
+
+
 def search_for_probes(
-    setup: Setup, probes: Templates, checkpoint: Checkpoint, provenance: Provenance
-) -> tuple[Setup, Hits, dict[str, Any]]:
-    """A whole identification: the setup as it stands at the end, the ranked hits, and a summary."""
-    threshold = announce(setup, len(probes) * len(setup.gallery))
-    with running(setup) as runner:
-        batches = ranges_of_probes(setup.gallery, probes, setup.goal.top, checkpoint.done)
-        advance_to_end(setup, runner, checkpoint, batches)
-        setup, hits = reconcile_hits(setup, runner, probes, checkpoint)
-        summary = summarise(setup, runner, checkpoint, provenance) | threshold
-        if setup.settings.audit:
-            rows = audited_rows(setup.settings.audit, 0, len(probes))
-            truth = true_matches(setup, runner, probes[rows])
-            summary["audit"] = audit(
-                len(rows), np.array([rows[truth.probe], truth.gallery]), [hits]
-            )
-    return setup, hits, summary
+    setup: Setup, runner: Runner, probes: Templates, checkpoint: Checkpoint, provenance: Provenance
+) -> Found:
+    pairs = len(probes) * len(setup.gallery)
+    setup = with_decoys(setup, runner, checkpoint, range(len(probes)), probes.__getitem__, pairs)
+    threshold = announce(setup, pairs)
+    set_aside = Crowds(setup, pairs).members(probes)
+    probes = probes.hiding(set_aside)
+    batches = ranges_of_probes(setup.gallery, probes, setup.goal.top, checkpoint.done)
+    advance_to_end(setup, runner, checkpoint, batches)
+    setup, hits = reconcile_hits(setup, runner, probes, checkpoint)
+    summary = summarise(setup, runner, checkpoint, provenance) | threshold
+    if setup.settings.audit:
+        rows = audited_rows(setup.settings.audit, 0, len(probes))
+        truth = true_matches(setup, runner, probes[rows])
+        summary["audit"] = audit(len(rows), np.array([rows[truth.probe], truth.gallery]), [hits])
+    return Found(setup, hits, set_aside, summary)

@@ -2,23 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from gpuiris.backends import choose
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
-from gpuiris.core.progress import log, track
-from gpuiris.core.scores import Scoring
+from gpuiris.core.progress import track
 from gpuiris.gallery import Gallery
-from gpuiris.gallery.index_files import ANY_CONTENT
 from gpuiris.methods import METHODS
 from gpuiris.methods.base import Goal, Method
-from gpuiris.search.calibration import Calibration, calibrate
 from gpuiris.search.settings import DEFAULT_FPIR, Settings
-
-OUTGROWN = 1.5  # times the size that a threshold was derived for
+from gpuiris.search.threshold import Threshold, calibrate
 
 
 def opened(gallery: PathLike | Gallery) -> Gallery:
@@ -40,64 +35,19 @@ def changed_on_resume(name: str, recorded: object, given: object) -> InputError:
     )
 
 
-def options_path(gallery: Gallery, method: str) -> Path:
-    """Where `index` keeps the options that it was given."""
-    return gallery.index_files.path("options", ANY_CONTENT, method)
-
-
-@dataclass(frozen=True)
-class Threshold:
-    """`fpir` and `templates` are what a derived value was derived for; None for a given one."""
-
-    value: float
-    calibration: Calibration
-    fpir: float | None = None
-    templates: int | None = None
-
-    @classmethod
-    def choose(
-        cls, gallery: Gallery, backend: Backend, scoring: Scoring, settings: Settings
-    ) -> "Threshold":
-        calibration = calibrate(gallery, backend, scoring)
-        return cls.derive(calibration, len(gallery), settings, str(gallery.path))
-
-    @classmethod
-    def derive(
-        cls, calibration: Calibration, size: int, settings: Settings, source: str
-    ) -> "Threshold":
-        if settings.threshold is not None:
-            return cls(float(settings.threshold), calibration)
-        fpir = settings.fpir or DEFAULT_FPIR
-        value = calibration.threshold(fpir / size) if calibration.tails else 0
-        if value <= 0:
-            raise InputError(
-                f"No safe threshold can be derived from {source}: it has too few distinct eyes "
-                f"(about {calibration.eyes}), or its codes say too little. Pass --threshold."
-            )
-        return cls(value, calibration, fpir, size)
-
-    @classmethod
-    def restore(cls, stored: Mapping[str, Any]) -> "Threshold":
-        return cls(**{**stored, "calibration": Calibration.restore(stored["calibration"])})
-
-    def warn_if_outgrown(self, templates: int) -> bool:
-        if not self.fpir or not self.templates or templates < OUTGROWN * self.templates:
-            return False
-        log.warning(
-            f"The gallery has outgrown the threshold {self.value}, which was derived for "
-            f"{self.templates:,} templates. At {templates:,}, the same --fpir needs "
-            f"{self.calibration.threshold(self.fpir / templates)}: pass that as --threshold."
-        )
-        return True
-
-    def describe(self, pairs: int) -> dict[str, Any]:
-        rate = self.calibration.false_rate(self.value)
-        derived = f"derived for an FPIR of {self.fpir} among {self.templates} templates"
-        return {
-            "threshold": self.value,
-            "threshold_source": derived if self.fpir else "given",
-            "expected_false_pairs": None if rate is None else rate * pairs,
-        }
+def _next_threshold(
+    gallery: Gallery, earlier: Threshold, settings: Settings, searching: bool
+) -> Threshold:
+    """The threshold of a run that builds on one with the `earlier` threshold."""
+    if not searching:
+        given = settings.threshold
+        return earlier if given is None else Threshold(float(given), earlier.calibration)
+    backend, _ = local_backend(settings)
+    calibration = calibrate(gallery, backend, settings.scoring(gallery.geometry))
+    looser_fpir = settings.fpir and settings.fpir > (earlier.fpir or DEFAULT_FPIR)
+    if settings.threshold is not None or looser_fpir:
+        return Threshold.derive(calibration, len(gallery), settings, str(gallery.path))
+    return earlier.following(calibration, len(gallery), settings.fpir or earlier.fpir)
 
 
 @dataclass(frozen=True)
@@ -132,8 +82,8 @@ class Setup:
             if recorded_method is not None:
                 method = METHODS[settings.method].restore(recorded_method, gallery, backend, goal)
             else:
-                stored = gallery.index_files.load(options_path(gallery, settings.method))
-                options = (stored.note["value"] if stored else {}) | settings.method_options
+                stored = gallery.retained("options", settings.method) or {}
+                options = stored | settings.method_options
                 method = METHODS[settings.method].fit(gallery, backend, goal, options)
         return cls(gallery, settings, backend, note, threshold, goal, method)
 
@@ -169,7 +119,7 @@ class Setup:
     ) -> "Setup":
         """For a run that builds on the recorded one, and covers the newer records if `searching`.
 
-        It keeps the earlier way of scoring, and the threshold unless a stricter one is given.
+        It keeps the earlier way of scoring. Its threshold can only be the same or stricter.
         """
         recorded, earlier = record["settings"], Threshold.restore(record["threshold"])
         kept = {name: recorded[name] for name in ("max_shift", "score")}
@@ -181,17 +131,14 @@ class Setup:
             kept |= {name: recorded[name] for name in ("method", "recall", "options")}
         settings = settings.inheriting(kept)
         same_records = gallery.as_of(tuple(record["stamp"]))
-        threshold = None if settings.given & {"threshold", "fpir"} else earlier
-        if searching:
-            setup = cls.make(gallery, settings, None, threshold)
-        else:
-            setup = cls.make(same_records, settings, None, threshold, record["method"])
-        if setup.threshold.value > earlier.value:
+        covered = gallery if searching else same_records
+        threshold = _next_threshold(covered, earlier, settings, searching)
+        if threshold.value > earlier.value:
             raise InputError(
                 f"The earlier run kept only pairs up to {earlier.value}. A looser threshold, such "
-                f"as {setup.threshold.value}, needs a full run."
+                f"as {threshold.value}, needs a full run."
             )
-        return setup
+        return cls.make(covered, settings, None, threshold, None if searching else record["method"])
 
     def latest(self) -> "Setup":
         """Less the records that have been removed since the search began."""

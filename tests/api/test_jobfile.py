@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -46,3 +47,43 @@ def test_every_step_is_checked_before_the_first_runs(step, message):
     with pytest.raises(InputError, match=message):
         gpuiris.run("job.toml")
     assert not Path("g").exists()
+
+
+def test_a_job_runs_again_after_a_failed_step():
+    steps = [
+        ENROL,
+        '[[step]]\ncommand = "remove"\ngallery = "g"\nsubject = "s0-000001"\n',
+        DEDUP + 'output = "r"\nthreshold = 0.3\n',
+        '[[step]]\ncommand = "relabel"\ngallery = "g"\ntable = "fix.csv"\n',
+        '[[step]]\ncommand = "verify"\ngallery = "g"\nsubject = "x"\ninputs = "one.npz"\n',
+    ]
+    Path("job.toml").write_text("".join(steps))
+    np.savez("one.npz", **people(2, visit=1))
+    Path("fix.csv").write_text("id,subject\nnobody,x\n")
+    for _ in range(2):
+        with pytest.raises(InputError, match="no record 'nobody'"):
+            gpuiris.run("job.toml")
+    Path("fix.csv").write_text("id,subject\ns0-000000-L1,x\n")
+    *skipped, relabelled, verified = gpuiris.run("job.toml")
+    assert skipped == [None] * 3 and relabelled == 1 and verified
+    with pytest.raises(InputError, match="is already in"):  # a finished job leaves no note
+        gpuiris.run("job.toml")
+
+
+def test_an_interrupted_search_is_resumed_and_new_input_is_not_skipped(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    Path("job.toml").write_text(ENROL + DEDUP + 'output = "r"\nthreshold = 0.3\n')
+    with monkeypatch.context() as patch:
+        patch.setattr("gpuiris.linkage.run.write_results", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            gpuiris.run("job.toml")
+        shutil.copytree("g", "interrupted")
+    skipped, result = gpuiris.run("job.toml")
+    assert skipped is None and len(result.status) == 40
+    shutil.rmtree("g")
+    shutil.rmtree("r")
+    shutil.copytree("interrupted", "g")
+    np.savez("t.npz", **people(10, seed=1))
+    assert gpuiris.run("job.toml")[0].templates == 50

@@ -6,7 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from helpers import cli, part, people, tables
+from helpers import cli, part, people, tables, write_marks
 
 import gpuiris
 from gpuiris.core.errors import InputError
@@ -34,11 +34,6 @@ def restore():
 
 def subject_pairs(result):
     return list(zip(result.duplicates.subject_a, result.duplicates.subject_b, strict=True))
-
-
-def sheet(name, *rows):
-    Path(name).write_text("subject_a,subject_b,mark\n" + "".join(",".join(r) + "\n" for r in rows))
-    return name
 
 
 @pytest.mark.parametrize("between", [{}, {"since": "full"}], ids=["a full run", "a nightly run"])
@@ -94,7 +89,7 @@ def test_the_pairs_of_removed_records_leave_the_checkpoints(full):
 def test_marks_outlast_the_removal_and_recapture_of_records(full):
     a, b = cleared = subject_pairs(full)[0]
     loners = sorted(set(ARRAYS["subjects"]) - set(full.clusters.subject))[:2]
-    marks = [sheet("a.csv", (*cleared, "different")), sheet("b.csv", (*loners, "same"))]
+    marks = [write_marks("a.csv", (*cleared, "different")), write_marks("b.csv", (*loners, "same"))]
     cli("recluster", "g", "full", "-o", "0", "--marks", marks[0], "--marks", marks[1])
     gpuiris.remove("g", [records_of(a)[0], records_of(loners[0])[0], *records_of(b)])
     gpuiris.dedup("g", "1", since="0")

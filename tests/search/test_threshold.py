@@ -2,19 +2,10 @@
 
 import numpy as np
 import pytest
-from helpers import part, people
+from helpers import TWICE, part, people, real_eyes
 
 import gpuiris
 from gpuiris.core.errors import InputError
-
-TWICE = {
-    ("008", "042"),
-    ("012", "176"),
-    ("053", "183"),
-    ("074", "134"),
-    ("094", "150"),
-    ("140", "144"),
-}
 
 
 def outcome(arrays, **settings):
@@ -60,12 +51,6 @@ TRAPS = {
 }
 
 
-def _real(path):
-    arrays, first = dict(np.load(path)), {later: earlier for earlier, later in TWICE}
-    merged = [first.get(subject, subject) for subject in arrays["subjects"]]
-    return arrays | {"truth": np.char.add(merged, arrays["eyes"])}
-
-
 @pytest.mark.parametrize("trap", TRAPS)
 def test_traps_on_synthetic_eyes(trap, here):
     arrays = people(1500, captures=3, rows=20, columns=512, seed=5)
@@ -76,14 +61,14 @@ def test_traps_on_synthetic_eyes(trap, here):
 
 @pytest.mark.parametrize("trap", TRAPS)
 def test_traps_on_real_eyes(trap, iitd, here):
-    false, found = outcome(TRAPS[trap][0](_real(iitd)), **TRAPS[trap][1])
+    false, found = outcome(TRAPS[trap][0](real_eyes(iitd)), **TRAPS[trap][1])
     assert false == 0 and found > 0.85
 
 
 @pytest.mark.parametrize("method", ["exhaustive", "cascade", "bloom"])
 def test_the_six_people_enrolled_twice(method, iitd, here):
     gpuiris.enroll("g", iitd)
-    result, arrays = gpuiris.dedup("g", method=method), _real(iitd)
+    result, arrays = gpuiris.dedup("g", method=method), real_eyes(iitd)
     assert set(zip(result.duplicates.subject_a, result.duplicates.subject_b, strict=True)) == TWICE
     truth = dict(zip(arrays["ids"], arrays["truth"], strict=True))
     assert all(truth[pair["id_a"]] == truth[pair["id_b"]] for pair in result.pairs)
@@ -95,7 +80,7 @@ def test_the_six_people_enrolled_twice(method, iitd, here):
 
 
 def test_a_covered_real_eye_is_never_new(iitd, here):
-    arrays = _real(iitd)
+    arrays = real_eyes(iitd)
     gpuiris.enroll("g", part(arrays, slice(0, None, 2)))
     probes = part(arrays, slice(1, 400, 2))
     columns = probes["masks"].shape[-1]
@@ -110,7 +95,7 @@ def test_real_encoders_are_told_apart(iitd, here):
     if iitd.stem == "iitd-open-iris":
         pytest.skip("no other file has its geometry")
     other = iitd.with_name("iitd-qsw.npz" if iitd.stem == "iitd-lg" else "iitd-lg.npz")
-    arrays = _real(iitd)
+    arrays = real_eyes(iitd)
     gpuiris.enroll("g", part(arrays, slice(1000)))
     with pytest.raises(InputError, match="another encoder"):
         gpuiris.identify("g", other)
@@ -132,10 +117,75 @@ def test_the_threshold_tightens_with_the_fpir_and_copies_alone_give_none(here):
     gpuiris.enroll("g", arrays)
     loose, strict = (gpuiris.dedup("g", fpir=fpir).summary for fpir in (1e-2, 1e-6))
     assert loose["threshold"] > strict["threshold"]
-    assert loose["expected_false_pairs"] == pytest.approx(1e-2 * 299 / 2, rel=0.05)
     gpuiris.enroll("copies", arrays["codes"][np.arange(300) % 3])
     with pytest.raises(InputError, match="too few distinct eyes"):
         gpuiris.dedup("copies")
     gpuiris.enroll("alike", _shared_pattern(arrays, 0.5))
     with pytest.raises(InputError, match="codes say too little"):
         gpuiris.dedup("alike")
+
+
+def test_the_predicted_false_pairs_bound_those_that_are_counted(here):
+    gpuiris.enroll("g", people(2000, duplicates=0))
+    for fpir in (0.1, 1):
+        summary = gpuiris.dedup("g", fpir=fpir).summary
+        counted, predicted = summary["counts"]["pairs"], summary["expected_false_pairs"]
+        assert predicted / 30 < counted <= predicted
+
+
+def test_a_nightly_threshold_follows_a_noisier_sensor(here):
+    size = {"rows": 20, "columns": 256, "duplicates": 0}
+    noisy = people(500, hard=True, seed=1, **size)
+    gpuiris.enroll("noisy", noisy)
+    gpuiris.enroll("g", people(1500, **size | {"duplicates": 0.1}))
+    first = gpuiris.dedup("g", "0").summary["threshold"]
+    gpuiris.enroll("g", noisy)
+    nightly = gpuiris.dedup("g", "1", since="0")
+    threshold, fresh = nightly.summary["threshold"], gpuiris.dedup("g")
+    assert threshold < first - 0.02 and not nightly.summary["outgrown"]
+    assert threshold == pytest.approx(gpuiris.dedup("noisy").summary["threshold"], abs=0.01)
+    assert list(nightly.pairs) == list(fresh.pairs) and nightly.pairs.score.max() <= threshold
+    assert not [name for name in nightly.pairs.id_b if name.startswith("s1-")]
+
+
+def test_the_threshold_does_not_wander_and_compare_keeps_to_it(here):
+    arrays = people(460)
+    gpuiris.enroll("g", part(arrays, slice(400)))
+    thresholds = [gpuiris.dedup("g", "0").summary["threshold"]]
+    for first in range(400, 460, 6):
+        gpuiris.enroll("g", part(arrays, slice(first, first + 6)))
+        thresholds.append(gpuiris.identify("g", part(arrays, [0])).summary["threshold"])
+    assert thresholds == sorted(thresholds, reverse=True) and np.ptp(thresholds) < 0.01
+    ids = arrays["ids"][:2]
+    assert gpuiris.compare(*ids, "g")["threshold"] == thresholds[0] > thresholds[-1]
+    latest = gpuiris.dedup("g", since="0").summary["threshold"]
+    assert gpuiris.compare(*ids, "g")["threshold"] == latest == thresholds[-1]
+    assert gpuiris.compare(*ids, "g", run="0")["threshold"] == thresholds[0]
+
+
+def test_a_given_threshold_that_is_outgrown_is_named_every_night(here, caplog):
+    gpuiris.enroll("g", people(300))
+    given = gpuiris.dedup("g").summary["threshold"] + 0.01
+    gpuiris.dedup("g", "0", threshold=given)
+    for night in (1, 2):
+        assert gpuiris.dedup("g", f"{night}", since=f"{night - 1}").summary["outgrown"]
+    assert caplog.text.count("Pass --fpir 0.0001") == 2
+    summary = gpuiris.dedup("g", since="2", fpir=1e-4).summary
+    assert summary["threshold"] < given and summary["threshold_source"].startswith("derived")
+
+
+def test_decoys_tighten_a_threshold_that_was_derived_too_loosely(here, monkeypatch):
+    arrays = people(2000, duplicates=0)
+    for name in ("honest", "g"):
+        gpuiris.enroll(name, arrays)
+    honest = gpuiris.dedup("honest").summary
+    assert honest["decoys"]["count"] == 20 and honest["decoys"]["matches"] == 0
+    monkeypatch.setattr("gpuiris.search.calibration.MARGIN", -0.55)
+    given = gpuiris.dedup("g", threshold=0.41).summary
+    assert given["threshold"] == 0.41 and given["decoys"]["matches"] > 10
+    assert given["decoys"]["measured_false_pairs"] == pytest.approx(given["counts"]["pairs"], 0.5)
+    summary = gpuiris.dedup("g").summary
+    assert summary["decoys"]["matches"] > 100 * summary["decoys"]["predicted_matches"]
+    assert summary["threshold"] < summary["decoys"]["threshold"] - 0.02
+    assert summary["counts"]["pairs"] < 5
+    assert gpuiris.identify("g", part(arrays, [0])).summary["threshold"] == summary["threshold"]

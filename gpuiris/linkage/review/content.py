@@ -4,8 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
+
+BINS = 50
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,9 @@ class ReviewContent:
     inconclusive: Callable[[], Iterable[Table]]
     conflicts: Callable[[], Iterable[Table]]
     histogram: Array
+
+
+def score_histogram(scores: Array, across_subjects: Array) -> Array:
+    """The `histogram` of some matching pairs."""
+    bins = np.minimum((scores * 2 * BINS).astype(int), BINS - 1)
+    return np.bincount(bins + BINS * across_subjects, minlength=2 * BINS).reshape(2, BINS)

@@ -1,0 +1,74 @@
+"""`admit`: decides on each applicant, and enrols the new ones."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from gpuiris.api.verbs import verb
+from gpuiris.core.files import PathLike
+from gpuiris.core.provenance import Provenance
+from gpuiris.formats.inputs import Input
+from gpuiris.formats.intake import InputOptions
+from gpuiris.linkage.admission.admitting import Admission, Admitting
+from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.search.settings import Settings
+
+
+@verb
+def admit(
+    gallery: PathLike,
+    *inputs: Input,
+    output: PathLike | None = None,
+    labels: PathLike | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    format: str | None = None,
+    id_from: str = "stem",
+    encoder: str | None = None,
+    allow_mismatch: bool = False,
+    method: str | None = None,
+    backend: str | None = None,
+    max_shift: int | None = None,
+    score: str | None = None,
+    threshold: float | None = None,
+    fpir: float | None = None,
+    recall: float | None = None,
+    options: Mapping[str, float] | None = None,
+    audit: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Admission:
+    """Search a batch against the gallery and itself, and enrol the people who are new.
+
+    Each person is `new`, a `duplicate`, for `review`, or for `recapture`. Every eye is also
+    searched upside down and, where the encoder's mirror is known, mirrored. With `dry_run` the
+    gallery does not change. Repeating a batch gives the same decisions and enrols nobody twice,
+    except that it takes account of the marks that `decide` has stored since.
+
+    Inputs are given as to `enroll`. The keywords from `method` on are the fields of `Settings`.
+    """
+    settings = Settings.from_keywords(
+        method=method,
+        backend=backend,
+        max_shift=max_shift,
+        score=score,
+        threshold=threshold,
+        fpir=fpir,
+        recall=recall,
+        options=options,
+        audit=audit,
+        workers=workers,
+        scheduler=scheduler,
+    )
+    admitting = Admitting(
+        gallery=Path(gallery),
+        inputs=inputs,
+        reading=InputOptions(
+            format, id_from, labels, encoder, skip_bad=True, allow_mismatch=allow_mismatch
+        ),
+        settings=settings,
+        provenance=Provenance.of([*inputs, labels]),
+        output=None if output is None else RunFolder(Path(output)),
+        dry_run=dry_run,
+        overwrite=overwrite,
+    )
+    return admitting.execute()

@@ -1,0 +1,1 @@
+"""Decides on a batch of applicants before any of them is enrolled."""

@@ -1,0 +1,122 @@
+"""One decision for each person, in the terms that `dedup` and `admit` share."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuiris.core.records import UNKNOWN_EYE
+from gpuiris.core.templates import Array
+from gpuiris.formats.tables import Table
+from gpuiris.linkage.doubts import DOUBTS, NO_DOUBT, ONLY_A_MARK
+from gpuiris.linkage.evidence import Evidence
+from gpuiris.linkage.marks import DISPUTED, SAME, UNSURE
+
+# In order of precedence. A subject for whom nothing was found is new, or unique.
+DUPLICATE, REVIEW, RECAPTURE = range(3)
+DECISIONS = ("duplicate", "review", "recapture")
+
+
+@dataclass(frozen=True)
+class Grounds:
+    """Grounds for decisions. `candidate` is the other subject or -1, and `score` may be NaN."""
+
+    subject: Array
+    decision: Array
+    candidate: Array
+    score: Array
+    reason: Array
+
+    @classmethod
+    def without_candidate(cls, subjects: Array, decision: int, reasons: Array | bytes) -> "Grounds":
+        count = len(subjects)
+        return cls(
+            subjects.astype(np.int64),
+            np.full(count, decision),
+            np.full(count, -1),
+            np.full(count, np.nan),
+            np.broadcast_to(reasons, count),
+        )
+
+    @classmethod
+    def join(cls, parts: Iterable["Grounds"]) -> "Grounds":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+    def __getitem__(self, rows: Array) -> "Grounds":
+        return Grounds(*(column[rows] for column in vars(self).values()))
+
+
+def strongest(parts: Iterable[Grounds]) -> Grounds:
+    """For each subject, in order: the ground of highest precedence, and then of best score."""
+    best = Grounds.without_candidate(np.empty(0, np.int64), RECAPTURE, b"")
+    for part in parts:
+        both = Grounds.join([best, part])
+        order = np.lexsort((both.candidate, both.score, both.decision, both.subject))
+        best = both[order[np.diff(both.subject[order], prepend=-1) != 0]]
+    return best
+
+
+def grounds_in(evidence: Evidence, scores: Array, marks: Array) -> tuple[Grounds, Grounds]:
+    """What pairs that have not been cleared mean for subject `a`, and for subject `b`.
+
+    `marks` holds each pair's verdict, or an empty string.
+    """
+    doubted = evidence.doubt != NO_DOUBT
+    cases = [
+        (marks == SAME, DUPLICATE, b"a reviewer marked them the same"),
+        (marks == DISPUTED, REVIEW, b"the reviewers disagree"),
+        (marks == UNSURE, REVIEW, b"a reviewer is unsure"),
+        *(
+            (evidence.doubt == doubt, REVIEW, b"a doubtful match: " + DOUBTS[doubt])
+            for doubt in range(NO_DOUBT + 1, ONLY_A_MARK)
+        ),
+        (evidence.both_eyes & ~doubted, DUPLICATE, b"both eyes match"),
+        (np.ones(len(evidence), bool), DUPLICATE, b"one eye matches"),
+    ]
+    case = np.argmax([condition for condition, _, _ in cases], axis=0)
+    decision = np.array([decision for _, decision, _ in cases])[case]
+    reason = np.array([reason for _, _, reason in cases])[case]
+    return (
+        Grounds(evidence.a, decision, evidence.b, scores, reason),
+        Grounds(evidence.b, decision, evidence.a, scores, reason),
+    )
+
+
+def left_matches_right(subjects: Array, doubts: Array) -> Grounds:
+    """For subjects whose two eyes match each other, with these doubts."""
+    reasons = np.where(
+        doubts == NO_DOUBT,
+        b"one eye is given as both left and right",
+        b"both eyes have an artefact",
+    )
+    return Grounds.without_candidate(subjects, RECAPTURE, reasons)
+
+
+def unusable_eyes(subjects: Array, eyes: Array, usable: Array) -> Array:
+    """The rows of the records of each eye that has no usable capture.
+
+    A person cannot be cleared on the other eye alone, since the unusable one may be the one that
+    is enrolled. A record of unknown side counts as an eye of its own.
+    """
+    keys = 3 * subjects + eyes
+    replaced = np.isin(keys, keys[usable]) & (eyes != UNKNOWN_EYE)
+    return np.flatnonzero(~usable & ~replaced)
+
+
+def decisions_table(
+    grounds: Grounds, subjects: Array, names: Callable[[Array], Array], otherwise: str
+) -> Table:
+    """A row for each of `subjects`, from the result of `strongest`. `names` names any subjects."""
+    nothing = Grounds.without_candidate(np.array([np.iinfo(np.int64).max]), len(DECISIONS), b"")
+    padded = Grounds.join([grounds, nothing])
+    rows = np.searchsorted(padded.subject, subjects)
+    found = padded[np.where(padded.subject[rows] == subjects, rows, -1)]
+    has_candidate = found.candidate >= 0
+    return Table(
+        subject=names(subjects),
+        decision=np.array([*DECISIONS, otherwise], "S")[found.decision],
+        candidate=np.where(has_candidate, names(found.candidate * has_candidate), b""),
+        score=found.score,
+        reason=found.reason,
+    )

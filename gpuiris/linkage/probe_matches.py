@@ -1,0 +1,122 @@
+"""Doubts and statuses for probes that are not in the gallery."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuiris.core.records import Labels, as_labels
+from gpuiris.core.scores import Hits
+from gpuiris.core.templates import Array, Templates
+from gpuiris.formats.intake import Intake
+from gpuiris.formats.tables import Table
+from gpuiris.gallery import Gallery
+from gpuiris.linkage.doubts import PARTNERS, Doubts, Population
+from gpuiris.linkage.status import INCONCLUSIVE, FairChance, Seen, seen_in_matches, statuses
+from gpuiris.search.artefacts import Grader
+from gpuiris.search.runners import Runner, find_hits
+from gpuiris.search.setup import Setup
+
+
+@dataclass(frozen=True)
+class WithProbes:
+    """A gallery's records and some probes under one numbering. Probe i is `gallery.end + i`."""
+
+    gallery: Gallery
+    probes: Templates
+    probe_labels: Labels
+
+    def templates(self, numbers: Array) -> Templates:
+        enrolled = numbers < self.gallery.end
+        stored = self.gallery.templates(numbers[enrolled])
+        joined = Templates.join([stored, self.probes[numbers[~enrolled] - self.gallery.end]])
+        return joined[_original_order(enrolled)]
+
+    def labels(self, numbers: Array) -> Labels:
+        enrolled = numbers < self.gallery.end
+        stored = self.gallery.labels(numbers[enrolled])
+        joined = Labels.join([stored, self.probe_labels[numbers[~enrolled] - self.gallery.end]])
+        return joined[_original_order(enrolled)]
+
+    def population(self, pairs: Hits) -> Population:
+        """The records of these pairs, with one number for each subject's name and side."""
+        numbers = np.union1d(pairs.probe, pairs.gallery)
+        labels = self.labels(numbers)
+        eyes = 3 * subject_numbers(labels) + labels.eyes
+        return Population(self.templates, lambda asked: eyes[np.searchsorted(numbers, asked)])
+
+
+def _original_order(came_first: Array) -> Array:
+    """The rows that undo a split into the items that `came_first` and the rest."""
+    return np.argsort(np.argsort(~came_first, kind="stable"))
+
+
+def subject_numbers(labels: Labels) -> Array:
+    """For each record, the row of its subject's first. A record with no subject is its own."""
+    rows = np.arange(len(labels))
+    named = np.flatnonzero(labels.subjects != b"")
+    _, firsts, subject = np.unique(labels.subjects[named], return_index=True, return_inverse=True)
+    rows[named] = named[firsts][subject]
+    return rows
+
+
+def doubts_among(setup: Setup, records: WithProbes, pairs: Hits) -> Doubts:
+    """For matching pairs in the numbering of `records`."""
+    return Doubts(setup, records.population(pairs), lambda: [pairs])
+
+
+def doubts_of_hits(setup: Setup, runner: Runner | None, records: WithProbes, hits: Hits) -> Array:
+    """An index into `DOUBTS` for each hit of a probe. One that does not match has no doubt."""
+    end, goal = setup.gallery.end, setup.goal
+    matching = goal.matches(hits)
+    pairs = hits[matching].offset(end, 0)
+    judged = doubts_among(setup, records, pairs)
+    if goal.top and goal.top < PARTNERS:
+        # The top K may hide the other matches that would show a probe to be suspect.
+        full = np.flatnonzero(np.bincount(hits.probe[matching]) == goal.top)
+        cut_short = np.intersect1d(full, judged.unconvinced - end)
+        if len(cut_short):
+            wider = replace(setup, goal=replace(goal, top=PARTNERS))
+            more = find_hits(wider, records.probes[cut_short], runner)
+            more = more[goal.matches(more) & (more.ranks() > goal.top)]
+            more = more.renumbered(probes=cut_short + end)
+            judged = doubts_among(setup, records, Hits.join([pairs, more]))
+    doubts = np.zeros(len(hits), np.uint8)
+    doubts[matching] = next(iter(judged))[1][: len(pairs)]
+    return doubts
+
+
+def faults_of(intake: Intake, labels: Labels) -> Array:
+    """Why each record could not be searched fairly, as the intake found; or an empty string."""
+    causes = dict(intake.misfits) | dict(intake.skipped)
+    if not causes:
+        return np.zeros(len(labels), "S1")
+    return as_labels(causes.get(record_id.decode(), "") for record_id in labels.ids.tolist())
+
+
+def unsearched_flags(setup: Setup, probes: Templates, set_aside: Array) -> Array:
+    """The `Seen` flags that probes have whatever they match."""
+    flags = np.zeros(len(probes), np.uint8)
+    flags[~FairChance(setup).of_templates(probes)] |= np.uint8(Seen.TOO_MASKED)
+    flags[Grader(setup.gallery, setup.goal).is_extreme(probes)] |= np.uint8(Seen.NO_TEXTURE)
+    flags[set_aside] |= np.uint8(Seen.SET_ASIDE)
+    return flags
+
+
+def status_table(labels: Labels, seen: Array, faults: Array) -> Table:
+    """A probe with a fault is inconclusive, unless it has found a match for all that."""
+    names, reasons = statuses(seen)
+    faulty = (faults != b"") & (seen & (Seen.OTHER_SUBJECT | Seen.OWN_SUBJECT).value == 0)
+    return Table(
+        id=labels.ids,
+        status=np.where(faulty, INCONCLUSIVE, names),
+        subject=labels.names,
+        reason=np.where(faulty, faults, reasons),
+    )
+
+
+def add_matches(seen: Array, rows: Array, same_subject: Array, doubts: Array) -> None:
+    """Set the flags of the probes in `rows`, each of which has one matching pair."""
+    np.bitwise_or.at(seen, rows, seen_in_matches(same_subject, doubts))
+    # A probe that matches its own subject's record has been identified, however masked it is.
+    identified = rows[same_subject & (doubts == 0)]
+    seen[identified] &= np.uint8(Seen.OWN_SUBJECT | Seen.OTHER_SUBJECT)
