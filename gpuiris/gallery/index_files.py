@@ -21,9 +21,17 @@ ANY_CONTENT = "all"  # for a file that outlasts changes, and holds nothing of an
 REMEDY = "Delete it; the next search builds it again."
 
 
+def _content(path: Path) -> str:
+    return path.name.split("-")[1]
+
+
+def _is_rewritable(path: Path) -> bool:
+    """Only this kind is ever given new content under the same name."""
+    return _content(path) == ANY_CONTENT
+
+
 def _is_stale(path: Path, manifest: Manifest) -> bool:
-    content = path.name.split("-")[1]
-    return content != ANY_CONTENT and content not in manifest.contents
+    return not _is_rewritable(path) and _content(path) not in manifest.contents
 
 
 class IndexFiles:
@@ -46,7 +54,9 @@ class IndexFiles:
     def load(self, path: Path) -> OpenFile | None:
         """The file's arrays, which stay readable even if a writer deletes it; or None."""
         try:
-            file = self._loaded.pop(path, None) or StoredFile(path, REMEDY)
+            file = self._loaded.pop(path, None)
+            if file is None or (_is_rewritable(path) and file.is_replaced()):
+                file = StoredFile(path, REMEDY)
             if file.note["name"] != path.name:
                 raise DamagedFileError(f"{path} was built for other content. {REMEDY}")
             opened = file.open()
@@ -54,8 +64,7 @@ class IndexFiles:
                 opened.verify()  # reads all of it now, since it could vanish in mid-search
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
-        if path.name.split("-")[1] != ANY_CONTENT:  # only that kind is ever given new content
-            self._loaded[path] = file
+        self._loaded[path] = file
         return opened
 
     def publish(self, path: Path, arrays: dict[str, Any], value: Any = None) -> None:

@@ -61,7 +61,7 @@ class StoredFile:
             except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
                 os.pread(stream.fileno(), 1, 0)  # if the storage is at fault, this says so
                 raise self.damaged(str(error)) from error
-        self.open()
+            self._open = self._opened(stream)
         if digest not in (None, self.digest):
             raise self.damaged("it is not the file that the manifest names")
 
@@ -84,26 +84,34 @@ class StoredFile:
                 ) from error
             raise
 
+    def is_replaced(self) -> bool:
+        return _identity(self.path.stat()) != self._identity
+
     def open(self) -> "OpenFile":
         """The arrays. They stay readable for as long as the result is held."""
         if opened := self._open:
             return opened
         with self.stream() as stream:
-            status = os.fstat(stream.fileno())
-            if not status.st_size:
-                raise self.damaged("it is empty")
-            copied = memory.is_shared_storage(status.st_dev)
-            for evicted in BUDGET.admit(self, status.st_size, copied):
-                evicted._open = None
-            identity = (status.st_ino, status.st_size, status.st_mtime_ns)
-            if copied or identity != self._identity:
-                self._identity = identity
-                self._unchecked = {
-                    name: np.ones(table.shape, bool) for name, table in self.checksums.items()
-                }
-            opened = OpenFile(self, stream, status.st_size, copied, self._unchecked)
-        self._open = opened
+            self._open = opened = self._opened(stream)
         return opened
+
+    def _opened(self, stream: BinaryIO) -> "OpenFile":
+        status = os.fstat(stream.fileno())
+        if not status.st_size:
+            raise self.damaged("it is empty")
+        copied = memory.is_shared_storage(status.st_dev)
+        for evicted in BUDGET.admit(self, status.st_size, copied):
+            evicted._open = None
+        if copied or _identity(status) != self._identity:
+            self._identity = _identity(status)
+            self._unchecked = {
+                name: np.ones(table.shape, bool) for name, table in self.checksums.items()
+            }
+        return OpenFile(self, stream, status.st_size, copied, self._unchecked)
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _located(dataset: h5py.Dataset) -> Dataset:

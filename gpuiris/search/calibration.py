@@ -181,17 +181,20 @@ def _fit(draw: Draw, backend: Backend, scoring: Scoring, share: float = 1.0) -> 
 def _noisier_group(gallery: Gallery) -> tuple[Templates, float] | None:
     """A sample of the records that match by chance more easily than the rest, and their share."""
     numbers = np.sort(gallery.sample_numbers(STRETCHES * STRETCH_SAMPLE, seed=4))
-    count = min(STRETCHES, len(numbers) // MIN_STRETCH_SAMPLE)
+    templates = gallery.templates(numbers)
+    values = redundancy(templates)
+    rows = np.flatnonzero(values <= EXTREME_REDUNDANCY * np.median(values))
+    count = min(STRETCHES, len(rows) // MIN_STRETCH_SAMPLE)
     if count < 2:
         return None
-    stretches = np.array_split(numbers, count)
-    levels = np.array([np.median(redundancy(gallery.templates(part))) for part in stretches])
+    stretches = np.array_split(rows, count)
+    levels = np.array([np.median(values[stretch]) for stretch in stretches])
     ordinary = np.quantile(levels, 0.25, method="lower")
     if levels.max() < NOISIER * ordinary:
         return None
     noisy = levels >= math.sqrt(ordinary * levels.max())
     group = np.concatenate([stretches[index] for index in np.flatnonzero(noisy)])
-    return gallery.templates(np.random.default_rng(0).permutation(group)), float(noisy.mean())
+    return templates[np.random.default_rng(0).permutation(group)], float(noisy.mean())
 
 
 def fit_calibration(gallery: Gallery, backend: Backend, scoring: Scoring) -> Calibration:
@@ -200,5 +203,6 @@ def fit_calibration(gallery: Gallery, backend: Backend, scoring: Scoring) -> Cal
     if whole.tails and (noisier := _noisier_group(gallery)):
         sample, share = noisier
         group = _fit(lambda count, _: sample[:count], backend, scoring, share)
-        return replace(whole, tails=whole.tails + group.tails)
+        if 2 * group.eyes >= MIN_STRETCH_SAMPLE:  # fewer are copies of a few eyes, not a sensor
+            return replace(whole, tails=whole.tails + group.tails)
     return whole

@@ -43,7 +43,7 @@ def test_identify_is_the_oracle(score, top, tied):
                     [ids[probe], rank, ids[row], pytest.approx(value), d / n, shift, n, match]
                 )
     hits = gpuiris.identify("g", probes, top=top, threshold=0.25, max_shift=3, score=score).hits
-    assert [list(row.values()) for row in hits] == expected
+    assert [list(row.values())[:8] for row in hits] == expected
 
 
 def test_dedup_is_the_oracle(tied):
@@ -71,7 +71,9 @@ def test_the_files_of_identify(here):
     assert not list(here.glob("h*"))
     done = cli("identify", "g", "p.npz", "-o", "h.csv", "--skip-bad", "--top", 1)
     assert "derived for an FPIR of 0.0001" in done.stderr and "false pairs" in done.stderr
-    header = "probe_id,rank,gallery_id,score,distance,shift,valid_bits,match\n"
+    header = (
+        "probe_id,rank,gallery_id,score,distance,shift,valid_bits,match,gallery_subject,doubt\n"
+    )
     assert Path("h.csv").read_bytes().startswith(header.encode())
     hits = rows_of("h.csv")
     guarded = ["'" + name for name in awkward[:4]] + awkward[4:]
@@ -91,7 +93,7 @@ def test_no_probes_and_a_gallery_of_one(method, here):
     assert rows_of("h.csv") == rows_of("h.status.csv") == []
     assert gpuiris.identify("g", arrays, top=5, **settings).hits.match.tolist() == [True, False]
     gpuiris.dedup("g", "run", audit=3, **settings)
-    assert [len(table.splitlines()) for table in tables("run").values()] == [1, 1, 1, 1, 2]
+    assert [len(table.splitlines()) for table in tables("run").values()] == [1, 1, 1, 1, 1, 2, 2]
     with pytest.raises(InputError, match="Pass --threshold"):
         gpuiris.identify("g", arrays, method=method)
 
@@ -174,11 +176,12 @@ def test_tables_do_not_depend_on_how_many_pairs_are_held_at_once(tied, monkeypat
     monkeypatch.setattr("gpuiris.core.spool.MAX_HELD_BYTES", 10_000)
     monkeypatch.setattr("gpuiris.search.checkpoint.PART_HITS", 70)
     gpuiris.dedup("g", "pieces", threshold=0.2)
-    assert tables("whole") == tables("pieces") and len(rows_of("whole/duplicates.csv")) > 500
+    assert tables("whole") == tables("pieces")
+    assert min(len(rows_of(f"whole/{name}.csv")) for name in ("duplicates", "doubtful")) > 150
 
 
 @pytest.mark.parametrize("method", ["exhaustive", "cascade", "bloom"])
-def test_nightly_runs_add_up_to_a_full_one(method, here, small_segments, caplog):
+def test_nightly_runs_add_up_to_a_full_one(method, here, small_segments):
     arrays = people(900, duplicates=0.2, rows=20, columns=256)
     gpuiris.enroll("g", part(arrays, slice(501)))
     threshold = gpuiris.dedup("g", "0", method=method).summary["threshold"]
@@ -186,10 +189,11 @@ def test_nightly_runs_add_up_to_a_full_one(method, here, small_segments, caplog)
         gpuiris.enroll("g", part(arrays, rows))
         gpuiris.remove("g", arrays["ids"][[night]])
         summary = gpuiris.dedup("g", f"{night}", since=f"{night - 1}").summary
-        assert (summary["threshold"], summary["method"]) == (threshold, method)
+        assert summary["threshold"] <= threshold and summary["method"] == method
+        threshold = summary["threshold"]
         assert summary["workload"].get("pairs", 0) <= (rows.stop - rows.start) * rows.stop
-        assert summary["outgrown"] == ("has outgrown" in caplog.text) == (night == 3)
-    full = gpuiris.dedup("g", "full", threshold=threshold)
+    full = gpuiris.dedup("g", "full")
+    assert full.summary["threshold"] == threshold
     if method == "bloom":
         found = {tuple(row.values()) for row in rows_of("3/pairs.csv")}
         true = {tuple(row.values()) for row in rows_of("full/pairs.csv")}

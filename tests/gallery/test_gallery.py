@@ -149,7 +149,7 @@ def test_remove_erases_a_record_from_every_file(gallery):
     for row, present in ((20, False), (300, False), (21, True)):
         assert (np.packbits(ARRAYS["codes"][row]).tobytes() in everything) == present
         assert (ARRAYS["ids"][row].encode() in everything) == present
-    kept = {path.name for path in Path("g/index").iterdir()}
+    kept = {path.name for path in Path("g/index").iterdir() if "-all-" not in path.name}
     last = gpuiris.Gallery("g").manifest.segments[2].digest
     assert len(indexes) == 6 and kept == {name for name in indexes if last in name}
     for name, hits in zip(methods, before, strict=True):

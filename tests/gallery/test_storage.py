@@ -36,7 +36,7 @@ def test_more_segments_than_open_files_or_maps_are_each_checked_once(here, monke
     in_use = max(map(int, os.listdir("/proc/self/fd")))  # noqa: PTH208
     resource.setrlimit(resource.RLIMIT_NOFILE, (in_use + 12, limits[1]))
     try:
-        assert search(held) == expected
+        assert search() == search(held) == expected
         monkeypatch.setattr(stored_file, "checksum", lambda _: pytest.fail("hashed again"))
         monkeypatch.setattr("h5py.File", lambda *_: pytest.fail("parsed again"))
         assert search(held) == expected

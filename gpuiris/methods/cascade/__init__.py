@@ -148,7 +148,9 @@ class Cascade(Method):
 
     def queue(self, batch: ProbeBatch, blocks: Sequence[Block]) -> QueuedHits:
         goal, valid_bits = batch.goal, batch.probes.valid_bits
-        share = max(TOP_LEAST, TOP_PASSED * goal.top) / len(batch.gallery) if goal.top else 0
+        share = (
+            max(TOP_LEAST, TOP_PASSED * goal.top) / max(len(batch.gallery), 1) if goal.top else 0
+        )
         heavy = self.unindexed(valid_bits)
         if self.exact or TOP_NARROW * share > TOP_MOST:
             return batch.scan(blocks, np.flatnonzero(~heavy) if batch.unindexed_apart else None)
