@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import need
+from helpers import people, rows_of
 from playwright.sync_api import expect, sync_playwright
 from review_content import content, pairs, text
 
+import gpuiris
 from gpuiris.formats.sheets import read_sheet
 from gpuiris.formats.tables import Table
 from gpuiris.linkage.review.writer import write_review
@@ -210,3 +212,80 @@ def test_the_bar_never_hides_the_focus(here, computer):
             page.keyboard.press(key)
             assert page.evaluate(FOCUS_IS_CLEAR), (width, key)
         assert page.evaluate("scrollY") > 5000
+
+
+# Typing every key through the browser's input, with a frame drawn for each, would take a minute.
+MARK_THE_REST = """(different) => {
+  for (let pair; (pair = document.activeElement.closest(".pair")); ) {
+    const key = different.includes(pair.querySelector("b").textContent) ? "d" : "s";
+    pair.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
+  }
+}"""
+
+
+def test_two_reviewers_decide_all_of_1200_clusters(here, computer):
+    arrays = people(2400, captures=2, duplicates=0)
+    ids = np.array([f"r{number:04}" for number in range(2400)])
+    subjects = np.array([f"'{number:04}" for number in range(2400)])
+    arrays |= {"ids": ids, "subjects": subjects}
+    gpuiris.enroll("g", arrays)
+    run = gpuiris.dedup("g", "run", threshold=0.33, max_shift=8)
+    assert len(run.duplicates) == len(set(run.clusters.cluster)) == 1200
+    to_clear = subjects[::20].tolist()
+
+    def decide_page(page, count):
+        page.keyboard.press("n")
+        page.evaluate(MARK_THE_REST, to_clear)
+        expect(page.locator("#progress")).to_have_text(f"0 of {count} pairs undecided.")
+
+    # Ann works in the run's folder. Bo is sent one page, with nothing beside it.
+    ann = opened(computer(), "run/review.html", "Ann")
+    expect(ann.locator("#progress")).to_have_text("1,200 pairs undecided.")
+    ann.keyboard.press("Enter")
+    ann.wait_for_url("**/pairs-0001.html")
+    decide_page(ann, 500)
+    with ann.expect_navigation():
+        ann.keyboard.press("]")
+    decide_page(ann, 500)
+    bo = opened(computer(), shutil.copy("run/review/pairs-0003.html", "for Bo.html"), "Bo")
+    assert str(here / "run") in bo.inner_text("#origin")
+    decide_page(bo, 200)
+    last_of_bo = saved(bo, "bo.csv")[-1]
+
+    # Ann looks up one of Bo's pairs by a record's id, and disagrees.
+    ann.goto((here / "run/review.html").as_uri())
+    expect(ann.locator("#status")).to_have_text("200 pairs undecided. 1,000 marks unsaved")
+    look_up(ann, last_of_bo["id_b"])
+    with ann.expect_navigation():
+        ann.keyboard.press("Enter")
+    expect(ann.locator(".pair")).to_have_count(1)
+    ann.keyboard.type("jd" if last_of_bo["mark"] == "same" else "js")
+    assert len(saved(ann, "ann.csv")) == 1001
+
+    gpuiris.decide("g", ["ann.csv", "bo.csv"])
+    gpuiris.recluster("g", "run", "second")
+    expected = dict.fromkeys(set(subjects[::2].tolist()) - set(to_clear), "same")
+    disputed = last_of_bo["subject_a"]
+
+    def marks_in(folder):
+        return {row["subject_a"][1:]: row["mark"] for row in rows_of(f"{folder}/duplicates.csv")}
+
+    assert marks_in("second") == expected | {disputed: "disputed"}
+
+    # The dispute comes first in the next run. Bo settles it, and withdraws a clearance.
+    bo.goto((here / "second/review/pairs-0001.html").as_uri())
+    expect(bo.locator("#progress")).to_have_text("1 of 500 pairs undecided.")
+    expect(bo.locator(".verdict").first).to_contain_text("disputed (Ann; Bo)")
+    expect(bo.locator(".verdict").nth(1)).to_contain_text("same (")
+    bo.keyboard.type("jus")
+    cleared = next(name for name in to_clear if name != disputed)
+    bo.goto((here / "second/review.html").as_uri())
+    look_up(bo, cleared)
+    with bo.expect_navigation():
+        bo.keyboard.press("Enter")
+    expect(bo.locator(".verdict")).to_contain_text("different (")
+    bo.keyboard.type("ju")
+    saved(bo, "bo again.csv")
+    gpuiris.decide("g", ["bo again.csv"])
+    gpuiris.recluster("g", "second", "third")
+    assert marks_in("third") == expected | {disputed: "same", cleared: ""}

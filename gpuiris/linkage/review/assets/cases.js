@@ -132,7 +132,9 @@ class Pair {
   }
 
   #buttons() {
-    const choices = ["same", "different", "unsure"].map((mark) => button(mark, mark, () => act(this, mark)));
+    // A second press takes the mark back, unless that would lose a note.
+    const toggle = (mark) => act(this, this.myEntry?.mark === mark && !this.myEntry.note ? "undo" : mark);
+    const choices = ["same", "different", "unsure"].map((mark) => button(mark, mark, () => toggle(mark)));
     const undo = button("undo", "undo", () => act(this, "undo"));
     const note = Object.assign(element("input"), { placeholder: "Note", ariaLabel: "Note" });
     note.onchange = () => this.#keepNote();

@@ -133,8 +133,13 @@ function leaveField() {
   else (document.querySelector("main a") ?? byId("save")).focus();
 }
 
+// On a keyboard of another script, a letter key counts as the Latin letter in its position.
+function keyName({ key = "", code = "" }) {
+  return (key > "\x7f" && code.startsWith("Key") ? code.slice(3) : key).toLowerCase();
+}
+
 addEventListener("keydown", (event) => {
-  const key = (event.key ?? "").toLowerCase();
+  const key = keyName(event);
   const command = event.ctrlKey || event.metaKey;
   let action = null;
   if (command && key === "s") action = save;
