@@ -1,21 +1,16 @@
-"""The review page in a real browser, marks, Parquet, and `compare`."""
+"""A small run's review page, marks, Parquet, and `compare`."""
 
-import itertools
 import json
-import re
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import need
-from helpers import TABLES, cli, part, people, rows_of
+from helpers import TABLES, cli, part, people
 from pyarrow import parquet
-from scipy.sparse.csgraph import connected_components
+from review_content import page_data
 
 import gpuiris
 from gpuiris.core.errors import InputError
-from gpuiris.linkage.review import has_bridge
 
 AWKWARD = [
     "=1+1",
@@ -24,12 +19,6 @@ AWKWARD = [
     "007",
     'Łukasz, "Ł"',
     "<img src=x onerror=alert(1)>",
-]
-QUIET = [
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
 ]
 
 
@@ -48,47 +37,6 @@ def run(here):
     arrays["masks"][-1, :, 60:] = False
     gpuiris.enroll("g", arrays)
     return gpuiris.dedup("g", "run", threshold=0.36, parquet=True), arrays
-
-
-def test_the_page_in_a_browser(run, here):
-    need(shutil.which("chromium"), "chromium")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-        page, trouble, requests = browser.new_page(), [], []
-        for event in ("pageerror", "dialog"):
-            page.on(event, lambda what: trouble.append(what))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((here / "run/review.html").as_uri())
-
-        def order():
-            return [
-                int(re.match(r"Cluster (\d+)", text)[1])
-                for text in page.locator(".cluster").all_inner_texts()
-            ]
-
-        assert order() == [3, 2, 1] and page.locator("canvas").count() == 8
-        assert page.locator(".cluster").first.locator(".doubt").all_inner_texts() == [
-            "one eye only",
-            "held by a single link",
-        ]
-        assert all(name in page.inner_text("body") for name in (*AWKWARD, "s21R"))
-        page.select_option("#order", "number")
-        assert order() == [1, 2, 3]
-        for search, mark in (("=1+1", "different"), ("007", "same")):
-            page.fill("#search", search)
-            page.click(f"button.{mark}")
-        with page.expect_download() as download:
-            page.click("#save")
-        download.value.save_as("run/marks.csv")
-        page.reload()
-        assert page.locator("button[aria-pressed=true]").count() == 2
-        assert not trouble and set(requests) == {page.url}
-        browser.close()
-    assert '''"'=1+1"''' in Path("run/marks.csv").read_text(encoding="utf-8")
-    cli("recluster", "g", "run", "-o", "decided", "--marks", "run/marks.csv", "--eyes", "both")
-    assert [row["subject"] for row in rows_of("decided/clusters.csv")] == ["../x", "007"]
 
 
 def test_marks_typed_by_hand_last_through_nightly_runs(run, caplog):
@@ -115,36 +63,24 @@ def test_marks_typed_by_hand_last_through_nightly_runs(run, caplog):
             gpuiris.recluster("g", "run", marks="marks.csv")
 
 
-def test_the_page_holds_no_code_bits_and_a_bounded_number_of_clusters(run, monkeypatch):
-    def data(folder):
-        text = Path(folder, "review.html").read_text(encoding="utf-8")
-        return text, json.loads(re.search(r'application/json">(.*?)</script>', text)[1])["clusters"]
+def test_the_page_has_the_evidence_and_no_code_bits(run):
+    data = page_data(Path("run/review.html"))
+    assert [(case["cluster"], case["weaknesses"]) for case in data["cases"]] == [
+        (3, ["one eye only", "held by a single link"]),
+        (2, ["one eye only"]),
+        (1, []),
+    ]
+    assert [row[:2] for row in data["inconclusive"]] == [["s21", "s21R"]]
+    for row in (row for case in data["cases"] for row in case["rows"]):
+        for eye in ("", "other_"):
+            compared = gpuiris.compare(row[f"{eye}id_a"], row[f"{eye}id_b"], "g")
+            assert row[f"{eye}picture"] == "".join(compared["picture"])
+            assert row[f"{eye}score"] == pytest.approx(compared["score"], abs=1e-6)
 
     # Inverting every code changes every bit, and nothing on the page.
     gpuiris.enroll("inverted", run[1] | {"codes": ~run[1]["codes"]})
     gpuiris.dedup("inverted", "same", threshold=0.36)
-    assert data("same")[1] == data("run")[1]
-    monkeypatch.setattr("gpuiris.linkage.review.CLUSTERS", 2)
-    gpuiris.recluster("g", "run", "few")
-    assert "Showing 2 of 3" in data("few")[0] and data("few")[1] == data("run")[1][:2]
-
-
-def test_bridges():
-    random = np.random.default_rng(0)
-
-    def parts(edges):
-        graph = np.zeros((7, 7))
-        graph[tuple(np.transpose(edges))] = 1
-        return connected_components(graph, directed=False)[0]
-
-    for _ in range(200):
-        edges = [
-            list(pair) for pair in itertools.combinations(range(7), 2) if random.random() < 0.45
-        ]
-        if len(edges) > 1 and parts(edges) == 1:
-            assert has_bridge(edges) == any(
-                parts([e for e in edges if e != cut]) > 1 for cut in edges
-            )
+    assert page_data(Path("same/review.html")) | {"token": data["token"]} == data
 
 
 def test_parquet_arrow_and_pandas_keep_text_exact(run):

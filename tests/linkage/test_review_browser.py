@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import need
-from helpers import people, rows_of
+from helpers import rows_of
 from playwright.sync_api import expect, sync_playwright
 from review_content import content, pairs, text
 
@@ -224,12 +224,13 @@ MARK_THE_REST = """(different) => {
 
 
 def test_two_reviewers_decide_all_of_1200_clusters(here, computer):
-    arrays = people(2400, captures=2, duplicates=0)
+    random = np.random.default_rng(0)
+    codes = np.repeat(random.random((1200, 8, 128)) < 0.5, 2, axis=0)
+    codes ^= random.random(codes.shape) < 0.05
     ids = np.array([f"r{number:04}" for number in range(2400)])
     subjects = np.array([f"'{number:04}" for number in range(2400)])
-    arrays |= {"ids": ids, "subjects": subjects}
-    gpuiris.enroll("g", arrays)
-    run = gpuiris.dedup("g", "run", threshold=0.33, max_shift=8)
+    gpuiris.enroll("g", {"codes": codes, "ids": ids, "subjects": subjects})
+    run = gpuiris.dedup("g", "run", threshold=0.25, max_shift=0)
     assert len(run.duplicates) == len(set(run.clusters.cluster)) == 1200
     to_clear = subjects[::20].tolist()
 
@@ -262,7 +263,7 @@ def test_two_reviewers_decide_all_of_1200_clusters(here, computer):
     ann.keyboard.type("jd" if last_of_bo["mark"] == "same" else "js")
     assert len(saved(ann, "ann.csv")) == 1001
 
-    gpuiris.decide("g", ["ann.csv", "bo.csv"])
+    gpuiris.decide("g", "ann.csv", "bo.csv")
     gpuiris.recluster("g", "run", "second")
     expected = dict.fromkeys(set(subjects[::2].tolist()) - set(to_clear), "same")
     disputed = last_of_bo["subject_a"]
@@ -277,7 +278,9 @@ def test_two_reviewers_decide_all_of_1200_clusters(here, computer):
     expect(bo.locator("#progress")).to_have_text("1 of 500 pairs undecided.")
     expect(bo.locator(".verdict").first).to_contain_text("disputed (Ann; Bo)")
     expect(bo.locator(".verdict").nth(1)).to_contain_text("same (")
-    bo.keyboard.type("jus")
+    bo.keyboard.type("ju")
+    saved(bo, "bo undoes.csv")
+    bo.keyboard.type("s")
     cleared = next(name for name in to_clear if name != disputed)
     bo.goto((here / "second/review.html").as_uri())
     look_up(bo, cleared)
@@ -286,6 +289,6 @@ def test_two_reviewers_decide_all_of_1200_clusters(here, computer):
     expect(bo.locator(".verdict")).to_contain_text("different (")
     bo.keyboard.type("ju")
     saved(bo, "bo again.csv")
-    gpuiris.decide("g", ["bo again.csv"])
+    gpuiris.decide("g", "bo undoes.csv", "bo again.csv")
     gpuiris.recluster("g", "second", "third")
     assert marks_in("third") == expected | {disputed: "same", cleared: ""}

@@ -1,7 +1,9 @@
 // The lists of inconclusive and conflicting records, and the directory of a large run's pages.
 
 const RECORDS_AT_ONCE = 200;
-const NAMES_OF_A_PAGE = 3; // that a search shows
+// A search shows this many of the names that it finds in a page, for this many pages.
+const NAMES_OF_A_PAGE = 3;
+const PAGES_WITH_NAMES = 20;
 
 const tableRow = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
 
@@ -40,7 +42,10 @@ const recordLists = [
   new RecordList("conflicts", ["Subject", "Record", "Eye", "Group"]),
 ];
 
-const directory = data.directory ?? [];
+const directory = (data.directory ?? []).map((page) => (
+  { ...page, text: searchable([page.names]), state: element("span") }
+));
+const pagesOfPairs = directory.filter((page) => page.pairs);
 
 // How many more pairs are undecided on each page than the run left, by this browser's marks.
 function changesByPage() {
@@ -61,30 +66,28 @@ function namesFound(page, query) {
   return found.length > NAMES_OF_A_PAGE ? `${shown} and ${found.length - NAMES_OF_A_PAGE} more` : shown;
 }
 
-const PAGES_WITH_NAMES = 20; // finding the names costs more than finding the page
-
-// Lists the pages that fit the query, and returns how many do.
-function showDirectory(query) {
-  for (const page of directory) page.text ??= searchable([page.names]);
+// This changes only text, so a link keeps the focus.
+function refreshDirectory() {
   const changes = changesByPage();
-  const undecided = (page) => (page.undecided ?? 0) + (changes.get(page.file) ?? 0);
-  const pages = fitting(directory.toSorted((a, b) => !undecided(a) - !undecided(b)), query);
+  for (const page of pagesOfPairs) {
+    page.left = page.undecided + (changes.get(page.file) ?? 0);
+    page.state.textContent = page.left ? `${numberFormat.format(page.left)} undecided` : "all decided";
+  }
+}
+
+// Lists the pages that fit the query, those with undecided pairs first, and returns how many do.
+function showDirectory(query) {
+  const pages = fitting(directory.toSorted((a, b) => !a.left - !b.left), query);
   const rows = pages.map((page, index) => {
     const link = element("a", "", page.title);
     link.href = page.file + (query ? `#${encodeURIComponent(query)}` : "");
     const holds = page.pairs
       ? `${counted(page.pairs, "pair")}, ${counted(page.clusters, "cluster")}`
       : counted(page.records, "record");
-    const state = undecided(page) ? `${numberFormat.format(undecided(page))} undecided` : "all decided";
     const found = query && index < PAGES_WITH_NAMES ? namesFound(page, query) : "";
-    return tableRow("td", [link, holds, page.pairs ? state : "", found]);
+    return tableRow("td", [link, holds, page.state, found]);
   });
   byId("directory").hidden = !rows.length;
   byId("directory").replaceChildren(tableRow("th", ["Page", "Holds", "State", query && "Found"]), ...rows);
   return rows.length;
-}
-
-function directoryUndecided() {
-  const left = directory.reduce((sum, page) => sum + (page.undecided ?? 0), 0);
-  return [...changesByPage().values()].reduce((sum, change) => sum + change, left);
 }

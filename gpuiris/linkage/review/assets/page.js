@@ -54,7 +54,9 @@ function showStatus() {
   const undecided = allPairs.filter((pair) => !pair.decided).length;
   let progress = "";
   if (allPairs.length) progress = `${numberFormat.format(undecided)} of ${counted(allPairs.length, "pair")} undecided.`;
-  else if (directory.some((page) => page.pairs)) progress = `${counted(directoryUndecided(), "pair")} undecided.`;
+  if (pagesOfPairs.length) {
+    progress = `${counted(pagesOfPairs.reduce((sum, page) => sum + page.left, 0), "pair")} undecided.`;
+  }
   byId("progress").textContent = progress;
   byId("unsaved").textContent = unsaved ? `${counted(unsaved, "mark")} unsaved` : "Nothing unsaved";
   byId("unsaved").className = unsaved ? "warning" : "note";
@@ -64,7 +66,7 @@ function showStatus() {
 // With no case, any pair's marks may have changed.
 function marksChanged(inCase) {
   for (const changed of inCase ? [inCase] : cases) changed.refresh();
-  if (!inCase && directory.length) showDirectory(searchQuery());
+  if (pagesOfPairs.length) refreshDirectory();
   showStatus();
 }
 
@@ -208,5 +210,5 @@ byId("reviewer").onchange = () => {
   marksChanged();
 };
 
+marksChanged();
 searchForFragment();
-showStatus();
