@@ -68,7 +68,7 @@ def _repeated(segment: Gallery, count: int) -> Gallery:
 def _on_stand_in(setup: Setup, dask: bool) -> Iterator[Runner]:
     """Kernels that do nothing would fail their checks, so those are skipped."""
     with ExitStack() as stack:
-        stack.enter_context(patch("gpuiris.backends.cuda.trials.is_right", lambda *_: True))
+        stack.enter_context(patch("gpuiris.backends.cuda.route_checks.is_right", lambda *_: True))
         if not dask:
             yield LocalRunner("")
             return

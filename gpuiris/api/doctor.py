@@ -1,7 +1,7 @@
 """`doctor`: which backends work on this machine."""
 
+import gpuiris.backends as backends
 from gpuiris.api.verbs import verb
-from gpuiris.backends import BACKENDS, attempt
 from gpuiris.backends.installation import installation_advice
 from gpuiris.core.errors import FaultyKernelError
 
@@ -10,9 +10,9 @@ from gpuiris.core.errors import FaultyKernelError
 def doctor() -> dict[str, tuple[bool, str]]:
     """For each backend, whether it works here, and what it runs on or why it does not."""
     report = {}
-    for name in BACKENDS:
+    for name in backends.BACKENDS:
         try:
-            backend = attempt(name)
+            backend = backends.attempt(name)
         except FaultyKernelError as error:
             report[name] = (False, str(error))
             continue

@@ -11,7 +11,7 @@ in a query, and of which a row sets as many as its bias.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -74,6 +74,7 @@ class SketchShape:
         within_byte = index % 8 * columns // self.sampled
         return index * pow(neighbour_step, -1, rows) % rows, byte_start + within_byte
 
+    @lru_cache(maxsize=32)  # noqa: B019 (a shape is a few numbers)
     def patterns(self, query: bool) -> Array:
         """uint8 (2, bytes): the fill that stands in for masked bits, and the bits to invert.
 

@@ -77,7 +77,7 @@ class Templates:
     """Codes and masks as uint8 (N, rows, row_bytes), packed by `numpy.packbits` along each row.
 
     A set mask bit means valid. The mask bits that pad a row to whole bytes are zero. The arrays
-    must not change: backends keep derived copies for as long as this object lives.
+    must not change once `valid_bits` has been read.
     """
 
     codes: Array

@@ -137,9 +137,6 @@ class Forest:
             self._make_room(self._size + len(filters))
             insert(self._arrays, self._size, filters[:, 0])
             self._size += len(filters)
-        # A backend may keep its own copy of an array that it has seen. New views of the changed
-        # arrays make it copy them afresh.
-        self._arrays = {name: array.view() for name, array in self._arrays.items()}
 
     def _descend(self, probes: Array, min_similarity: int, accept: bool, min_gain: int) -> Table:
         """Where each descent of these probes' filters ended, in no particular order."""

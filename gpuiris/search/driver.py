@@ -22,17 +22,17 @@ from gpuiris.search.decoys import search_decoys
 from gpuiris.search.recall import audit, audited_rows, estimate_misses, true_matches, worse_misses
 from gpuiris.search.runners import Runner
 from gpuiris.search.setup import Setup
-from gpuiris.search.tasks import ProbeRange, ranges_of_probes
+from gpuiris.search.tasks import ProbeRange, pairs_per_second, ranges_of_probes
 
 LONG_SECONDS = 3600
 TIMED_FROM_BITS = 1e13  # bit comparisons; no backend needs an hour for fewer
 
 
-def warn_if_long(setup: Setup, pairs: int) -> None:
-    scoring = setup.goal.scoring
-    bits = len(scoring.shifts) * scoring.geometry.bits
-    if setup.method.name != "exhaustive" or pairs * bits < TIMED_FROM_BITS:
-        return
+def _exhaustive_rate(setup: Setup) -> float:
+    """Pairs a second."""
+    scoring, capacity = setup.goal.scoring, setup.backend.capacity
+    if capacity.resident_bytes:  # a sample would not fill a device, whose kernels have been timed
+        return pairs_per_second(setup.goal, setup.method, capacity)
     # Rotated by half, the probes are impostors, as nearly all of a real search's are.
     sample = setup.gallery.sample(min(8192, max(16, (1 << 27) // scoring.geometry.bits)))
     probes = sample[: len(sample) // 32 + 1].rotated(sample.columns // 2)
@@ -41,7 +41,15 @@ def warn_if_long(setup: Setup, pairs: int) -> None:
         setup.backend.scan(
             probes, sample, slice(0, len(sample)), scoring, np.full(len(probes), setup.goal.min_key)
         )
-    seconds = (time.perf_counter() - started) * pairs / max(1, len(probes) * len(sample))
+    return max(1, len(probes) * len(sample)) / (time.perf_counter() - started)
+
+
+def warn_if_long(setup: Setup, pairs: int) -> None:
+    scoring = setup.goal.scoring
+    bits = len(scoring.shifts) * scoring.geometry.bits
+    if setup.method.name != "exhaustive" or pairs * bits < TIMED_FROM_BITS:
+        return
+    seconds = pairs / _exhaustive_rate(setup)
     if seconds > LONG_SECONDS:
         log.warning(
             f"An exhaustive search of {pairs:.3g} pairs will take about {duration(seconds)} on "

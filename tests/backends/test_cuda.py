@@ -15,7 +15,7 @@ import gpuiris
 from bench import host
 from gpuiris import backends
 from gpuiris.backends.blocks import Block, MemoryPart
-from gpuiris.backends.cuda import scan, selfcheck, trials
+from gpuiris.backends.cuda import route_checks, scan, selfcheck, trials
 from gpuiris.backends.cuda.device import Device, kernel_source
 from gpuiris.backends.cuda.memory import Claim
 from gpuiris.backends.cuda.routes import Survivors
@@ -80,7 +80,7 @@ for kind, route in json.loads(sys.argv[1]):
     if (kind, route) == ("screen", "wgmma"): os.abort()
     if (kind, route) == ("roots", "mma.sync"): time.sleep(60)
     rates = {"wgmma": 3e15, "mma.sync": 2e15, "__popc": 4e15 * (kind == "bound") + 1}
-    print(rates[route], flush=True)
+    print("outcome:", rates[route], flush=True)
 """
     started = []
 
@@ -105,10 +105,12 @@ for kind, route in json.loads(sys.argv[1]):
 
 def test_a_trial_checks_and_then_times(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "cupy", EmulatedCupy(90))
-    monkeypatch.setattr(trials, "THOROUGH_TILES", (2, 3))
-    monkeypatch.setattr(trials, "TIMED_TILES", {"screen": (1, 1), "exact": (1, 1), "roots": (8, 8)})
+    monkeypatch.setattr(route_checks, "THOROUGH_TILES", (2, 3))
+    monkeypatch.setattr(
+        route_checks, "TIMED_TILES", {"screen": (1, 1), "exact": (1, 1), "roots": (8, 8)}
+    )
     trials.try_routes([["screen", "wgmma"], ["exact", "wgmma"], ["roots", "mma.sync"]])
-    rates = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    rates = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()]
     assert len(rates) == 3 and all(rate > 1e6 for rate in rates)
     assert "try_routes([['screen', 'wgmma']])" in trials._trial_command([["screen", "wgmma"]])[-1]
 

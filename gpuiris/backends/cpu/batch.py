@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from gpuiris.backends.cpu.sketching import Sketcher
 from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, aligned, frozen
 from gpuiris.backends.host import HostBatch
 from gpuiris.backends.protocol import Found, Queued
-from gpuiris.backends.sketches import Screen
+from gpuiris.backends.sketches import Screen, Stage
 from gpuiris.core.limits import HitTally
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks
@@ -46,6 +46,11 @@ class _SlicedPart:
     bias: Array
 
 
+@lru_cache(maxsize=8)
+def _sketcher(stage: Stage) -> Sketcher:
+    return Sketcher.of(stage.shape, stage.shifts, query=True)
+
+
 class CpuBatch(HostBatch):
     def screen(self, blocks: Sequence[Block], screen: Screen) -> Queued:
         groups, tally, found = self._groups(screen), HitTally(), []
@@ -76,10 +81,7 @@ class CpuBatch(HostBatch):
 
     def _groups(self, screen: Screen) -> list[_Group]:
         probes = self.request.probes
-        sketch_narrow, sketch_wide = (
-            Sketcher.of(stage.shape, stage.shifts, query=True)
-            for stage in (screen.narrow, screen.wide)
-        )
+        sketch_narrow, sketch_wide = _sketcher(screen.narrow), _sketcher(screen.wide)
         size = max(4, GROUP_BITS // (len(screen.narrow.shifts) * screen.narrow.shape.bits))
         valid_bits = probes.valid_bits
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import xxhash
 
 from gpuiris.core.templates import Array, chunks
 from gpuiris.core.threads import parallel
@@ -24,6 +25,7 @@ Event: TypeAlias = Any
 
 THREADS, WARP = 256, 32
 STANDARD = "--std=c++17"
+MAX_CONSTANTS = 64
 STAGED_BYTES = 1 << 25  # of an upload, in one pinned buffer
 COPIED_BYTES = 1 << 22  # into that buffer by one thread
 
@@ -51,6 +53,16 @@ class Kernel(NamedTuple):
     shared_bytes: int = 0
 
 
+class Long(int):
+    """A kernel's argument of 64 bits. Any other whole number is passed as a C int."""
+
+
+def _typed(argument: Any) -> Any:
+    if isinstance(argument, int | np.integer | np.bool_):
+        return np.int64(argument) if isinstance(argument, Long) else np.int32(argument)
+    return argument
+
+
 class Device:
     """The current CUDA device, through the module `cupy`.
 
@@ -71,6 +83,7 @@ class Device:
         self.queue_end: Event = self._queue.record()
         self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._functions: dict[Kernel, Any] = {}
+        self._constants: dict[Any, OnDevice] = {}
         self._held: deque[tuple[Event, Any]] = deque()
         self._staged: deque[tuple[Event, Array]] = deque()
 
@@ -87,11 +100,10 @@ class Device:
         return self._functions[kernel]
 
     def launch_blocks(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
-        """A Python int is passed as a C int. Any other scalar must be of the right NumPy type."""
         if blocks:
-            typed = tuple(np.int32(a) if isinstance(a, int) else a for a in arguments)
+            typed = tuple(map(_typed, arguments))
             function = self._function(kernel)
-            function((blocks,), (kernel.threads,), typed, shared_mem=kernel.shared_bytes)
+            function((int(blocks),), (kernel.threads,), typed, shared_mem=kernel.shared_bytes)
 
     def launch(self, name: str, threads: int, *arguments: Any) -> None:
         """Run `file.function` on at least `threads` threads."""
@@ -145,6 +157,16 @@ class Device:
 
     def upload(self, array: Any, dtype: Any = None) -> OnDevice:
         return self.upload_joined([np.asarray(array, dtype)])
+
+    def constant(self, values: Any, dtype: Any) -> OnDevice:
+        """A small table that kernels only read. The latest few are not uploaded again."""
+        array = np.ascontiguousarray(values, dtype)
+        key = (array.dtype.str, array.shape, xxhash.xxh3_128_digest(array.data))
+        uploaded = self._constants.pop(key, None)
+        self._constants[key] = self.upload(array) if uploaded is None else uploaded
+        if len(self._constants) > MAX_CONSTANTS:
+            del self._constants[next(iter(self._constants))]
+        return self._constants[key]
 
     def upload_joined(self, parts: Sequence[Array], spare: int = 0) -> OnDevice:
         """The arrays one after another, then `spare` rows of zeros. The host copies them to pinned

@@ -26,9 +26,9 @@ def make_filters(
         "forest.bloom_transform",
         count * len(shifts) * filters,
         *(templates.codes, templates.masks, count, template_bytes(shape.geometry) // 2),
-        *(shape.geometry.columns, device.upload(shape.bands, np.int32), len(shape.bands)),
+        *(shape.geometry.columns, device.constant(shape.bands, np.int32), len(shape.bands)),
         *(shape.height, shape.width, int(shape.extremes)),
-        *(device.upload(shifts, np.int32), len(shifts), node_rows - 1, filters, nodes),
+        *(device.constant(shifts, np.int32), len(shifts), node_rows - 1, filters, nodes),
     )
     return nodes
 

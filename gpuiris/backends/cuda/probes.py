@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuiris.backends.blocks import Block, parts_of, split_by_part
 from gpuiris.backends.cuda.card import Card
-from gpuiris.backends.cuda.device import WARP, OnDevice
+from gpuiris.backends.cuda.device import WARP, Long, OnDevice
 from gpuiris.backends.cuda.memory import (
     TILE_ROWS,
     Claim,
@@ -71,7 +71,7 @@ class DeviceProbes:
             keys.buckets,
             keys.bucket_count,
         )
-        return (*self.extended, *rule, rows.codes, rows.masks, np.int64(first))
+        return (*self.extended, *rule, rows.codes, rows.masks, Long(first))
 
     def queue_hits(
         self, steps: Sequence[Step], launch: Launch, keys: "MinKeys", whole_rows: bool = False
@@ -154,7 +154,7 @@ class MinKeys:
         """Call this on the queue, after the step."""
         if self.bucket_count:
             probes = (step.probes.start, step.probe_count, self._request.top)
-            arguments = (self.buckets, self.bucket_count, *probes, np.int64(self._request.kept_key))
+            arguments = (self.buckets, self.bucket_count, *probes, Long(self._request.kept_key))
             self._device.launch(
                 "scores.raise_min_keys", WARP * step.probe_count, *arguments, self.values
             )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuiris.backends.blocks import Block, Part
-from gpuiris.backends.cuda.device import THREADS, WARP, Device, OnDevice
+from gpuiris.backends.cuda.device import THREADS, WARP, Device, Long, OnDevice
 from gpuiris.backends.cuda.memory import TILE_ROWS, Claim, DeviceTemplates, template_bytes
 from gpuiris.backends.cuda.probes import DeviceProbes
 from gpuiris.backends.cuda.routes import SCREEN
@@ -39,9 +39,9 @@ def make_sketches(
         "sketch.sketch",
         lines,
         *(templates.codes, templates.masks, count, template_bytes(shape.geometry) // 2),
-        *(shape.geometry.columns, device.upload(shifts, np.int32), len(shifts)),
-        device.upload(np.stack([rows * row_bytes, columns], axis=1), np.uint32),
-        *(shape.sampled // 32, shape.bits // 32, device.upload(shape.patterns(query))),
+        *(shape.geometry.columns, device.constant(shifts, np.int32), len(shifts)),
+        device.constant(np.stack([rows * row_bytes, columns], axis=1), np.uint32),
+        *(shape.sampled // 32, shape.bits // 32, device.constant(shape.patterns(query), np.uint8)),
         *(bits, ones, seen),
     )
     return bits, ones, seen
@@ -66,7 +66,7 @@ class ScreenSearch:
             screen.narrow, lagged, screen.usual_correlation, screen.least_valid_bits
         )
         self.wide = self._queries(screen.wide, lagged, 0, 0)
-        self.groups = self.device.upload(screen.groups, np.int32)
+        self.groups = self.device.constant(screen.groups, np.int32)
 
     def _queries(
         self, stage: Stage, lagged: OnDevice, usual_correlation: int, least_valid_bits: int
@@ -81,7 +81,7 @@ class ScreenSearch:
             "sketch.make_cuts",
             len(cuts),
             *(ones, seen, templates.valid_bits, lagged, len(lagged), len(stage.shifts), len(cuts)),
-            *(shape.geometry.bits, shape.sampled, device.upload(stage.table, np.int32)),
+            *(shape.geometry.bits, shape.sampled, device.constant(stage.table, np.int32)),
             *(usual_correlation, least_valid_bits, cuts),
         )
         return bits, cuts
@@ -141,7 +141,7 @@ class ScreenSearch:
                     sketches.wide,
                     sketches.bias,
                 ),
-                *(self.probes.stops, np.int64(step.block.first), *results),
+                *(self.probes.stops, Long(step.block.first), *results),
             )
 
     def queue(self) -> Queued:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,11 +47,26 @@ LEAST_CORRELATION = 0.3  # between a query and the furthest shift that it stands
 WIDE_SIZES = tuple(WIDE_STEP_BITS * steps for steps in (1, 2, 3, 4, 6, 8))
 MAX_WIDE_BITS = WIDE_SIZES[-1]
 
-# Costs, in the time that stage one takes for one bit of one query. They lie between a CPU's and a
-# GPU's, on which a survivor costs ten times as much, so that one screen serves both.
-SURVIVOR, SURVIVOR_BIT = 3e5, 40  # in stage two; the second for each bit of each shift
-SCORED_BIT, SCANNED_BIT = 100, 1.5  # for each shift of a listed pair, and in exhaustive search
-WIDE_BIT = 0.25  # stands for the memory and the preparation that a wider stage two takes
+WIDE_BIT = 0.25  # a cost that stands for the memory and preparation of a wider stage two
+LARGE_GALLERY = 1 << 19
+
+
+class Costs(NamedTuple):
+    """In the time that stage one takes for one bit of one query.
+
+    A `survivor` goes through stage two. The others are for each bit at each shift: of stage two,
+    of a listed pair's score, and of exhaustive search.
+    """
+
+    survivor: float
+    confirmed_bit: float
+    scored_bit: float
+    scanned_bit: float
+
+
+# A GPU searches a small gallery in moments whatever the sizes, so those are tuned for a CPU, and
+# large ones for a GPU. The choice does not follow the backend, or the tables would too.
+CPU_COSTS, GPU_COSTS = Costs(1e5, 15, 8, 1.3), Costs(1.2e6, 100, 300, 4)
 
 
 @dataclass(frozen=True)
@@ -114,15 +129,17 @@ def _planted_mates(sample: Templates, size: int, backend: Backend, goal: Goal) -
 
 
 class _Tuner:
-    def __init__(self, sample: Templates, backend: Backend, goal: Goal, recall: float) -> None:
+    def __init__(
+        self, sample: Templates, backend: Backend, goal: Goal, recall: float, costs: Costs
+    ) -> None:
         self.sample, self.backend, self.goal, self.recall = sample, backend, goal, recall
         self.scoring, self.geometry = goal.scoring, goal.scoring.geometry
-        self.weights = weights(self.scoring.normalised)
+        self.costs, self.weights = costs, weights(self.scoring.normalised)
         self.levels = sample.valid_bits.astype(np.int64) * LEVELS // self.geometry.bits
         self.usual_level = int(np.median(self.levels))
         # The sample is in random order, so its neighbours are random pairs.
         self.overlaps = self.weights[self.levels] + self.weights[np.roll(self.levels, 1)] - 1
-        self.exhaustive_cost = SCANNED_BIT * len(self.scoring.shifts) * self.geometry.bits
+        self.exhaustive_cost = costs.scanned_bit * len(self.scoring.shifts) * self.geometry.bits
         self.correlations = cache(self._correlations)
         self.spread = cache(self._spread)
 
@@ -200,8 +217,13 @@ class _Tuner:
         shifts = len(self.scoring.shifts)
         survivors = narrow.queries * narrow.pass_rate(overlap)
         scored = np.minimum(survivors, np.minimum(shifts * wide.pass_rate(overlap) / 2, 1))
-        confirming = SURVIVOR + SURVIVOR_BIT * wide.shape.bits * shifts / narrow.queries
-        cost: Array = survivors * confirming + scored * SCORED_BIT * shifts * self.geometry.bits
+        confirming = (
+            self.costs.survivor
+            + self.costs.confirmed_bit * wide.shape.bits * shifts / narrow.queries
+        )
+        cost: Array = (
+            survivors * confirming + scored * self.costs.scored_bit * shifts * self.geometry.bits
+        )
         return cost
 
     def cost(self, stages: tuple[_Fit, _Fit]) -> float:
@@ -224,7 +246,7 @@ def _choose(tuner: _Tuner, mates: _Mates, pinned: Mapping[str, int]) -> tuple[_F
     if "queries" in pinned:
         counts = [min(shifts, max(2, pinned["queries"]))]
     # Mates and impostors are far enough apart with about this many bits.
-    guess = 85 / (1 - 2 * tuner.goal.threshold) ** 2
+    guess = (100 if tuner.costs is GPU_COSTS else 75) / (1 - 2 * tuner.goal.threshold) ** 2
     sizes = [STEP_BITS * steps for steps in range(2, MAX_STEPS + 1)]
     sizes = [size for size in sizes if size <= max(sizes[0], geometry.bits)]
     sizes = sorted(sizes, key=lambda size: abs(np.log(size / guess)))[:5]
@@ -255,7 +277,8 @@ def tune(
     mates = _planted_mates(sample, size, backend, goal)
     if len(mates.hits) < MIN_MATES:
         return {}
-    tuner = _Tuner(sample, backend, goal, recall)
+    costs = GPU_COSTS if gallery.end >= LARGE_GALLERY else CPU_COSTS
+    tuner = _Tuner(sample, backend, goal, recall, costs)
     narrow, wide = _choose(tuner, mates, pinned)
     if not pinned and tuner.cost((narrow, wide)) > 0.7 * tuner.exhaustive_cost:
         return {}
