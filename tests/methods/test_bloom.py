@@ -1,17 +1,16 @@
 """The rest of the thesis: its model, its counts, and the variants of the forest."""
 
-import json
-
 import numpy as np
 import oracle
 import pytest
-from helpers import cli, part, people
+from helpers import cli, pair_set, part, people
 
 import gpuiris
 from gpuiris import backends
 from gpuiris.core.errors import InputError
 from gpuiris.core.templates import Templates
 from gpuiris.methods.bloom import Bloom, model
+from gpuiris.search.setup import Setup
 
 
 @pytest.mark.parametrize(
@@ -136,17 +135,15 @@ def test_lookups_are_algorithms_4_2_and_5_1(options, rule, eyes, backend, monkey
         assert rows[0]["comparisons"] == compared
 
 
-@pytest.mark.parametrize("options", [{"first": 1}, {"quick": 1}, {"ordered": 1}, {"selected": 2}])
-def test_variants_save_work_and_invent_nothing(options, here):
+def test_variants_save_work_and_invent_nothing(here):
     gpuiris.enroll("g", people(2000, duplicates=0.1, rows=20, columns=512))
     true, plain = (gpuiris.dedup("g", method=method) for method in ("exhaustive", "bloom"))
-    varied = gpuiris.dedup("g", method="bloom", options=options)
-    found, every = ({tuple(row.values()) for row in result.pairs} for result in (varied, true))
-    assert found <= every and len(found) > 0.85 * len(every) > 100
-    assert (
-        varied.summary["workload"]["node_comparisons"]
-        < plain.summary["workload"]["node_comparisons"]
-    )
+    for options in ({"first": 1}, {"quick": 1}, {"ordered": 1}, {"selected": 2}):
+        varied = gpuiris.dedup("g", method="bloom", options=options)
+        found, every = (pair_set(result.pairs) for result in (varied, true))
+        assert found <= every and len(found) > 0.85 * len(every) > 100
+        work = [result.summary["workload"]["node_comparisons"] for result in (varied, plain)]
+        assert work[0] < work[1]
     with pytest.raises(InputError, match="no setting 'rescore'"):
         gpuiris.dedup("g", method="bloom", options={"rescore": 0})
 
@@ -162,13 +159,15 @@ def test_the_quality_check_is_off_by_default_and_lists_what_it_rejects(here):
 
 def test_plan_predicts_what_index_builds(here):
     gpuiris.enroll("g", people(3000, rows=20, columns=512))
-    made = json.loads(cli("plan", 3000, "--sample", "g", "--json").stdout)
+    made = gpuiris.plan(3000, sample="g")
     built, forest = gpuiris.index("g", "bloom"), made["forests"][0]
     assert all(forest[name] == built[name] for name in ("height", "width", "leaves"))
     assert 6 < forest["epsilon"] < 10 and forest["hellinger"] < 0.4
     assert forest["theta"] == pytest.approx(forest["measured_theta"], abs=0.15)
-    assert made["threshold"] == pytest.approx(gpuiris.dedup("g").summary["threshold"], abs=0.015)
+    assert made["threshold"] == pytest.approx(
+        Setup.make(gpuiris.Gallery("g"), gpuiris.Settings()).goal.threshold, abs=0.015
+    )
     stored = sum(path.stat().st_size for path in (here / "g").rglob("*.h5"))
     assert made["methods"][2]["disk_bytes"] == pytest.approx(stored, rel=0.03)
     assert made["recommended"] == "exhaustive"
-    assert "--method cascade" in cli("plan", 10**8, "--rows", 8, "--columns", 256).stdout
+    assert gpuiris.plan(10**8, rows=8, columns=256)["recommended"] == "cascade"

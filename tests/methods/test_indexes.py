@@ -1,17 +1,20 @@
 """The chapter's wavelet tree and the three indexes that it is compared with."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import pywt
-from helpers import contents, part, people, tables
+from helpers import as_dict, contents, people
 
 import gpuiris
 from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Geometry, Templates
 from gpuiris.gallery.store import Store
 from gpuiris.methods import METHODS, beacon, bwt, kmeans, shortlist, wavelet
+from gpuiris.search.runners import find_hits, find_pairs
+from gpuiris.search.setup import Setup
 
 NAMES = ["beacon", "wavelet", "kmeans", "bwt"]
 
@@ -21,27 +24,37 @@ def templates(count, **options):
     return Templates.pack(arrays["codes"], arrays["masks"])
 
 
-@pytest.mark.parametrize("shape", [(20, 512), (1, 9), (3, 1), (70, 45)])
-@pytest.mark.parametrize("name", NAMES)
-def test_the_widest_parameter_is_exhaustive_search(name, shape, here, small_segments):
+@pytest.mark.parametrize("shape", [(20, 256), (1, 9), (3, 1), (70, 45)])
+def test_the_widest_parameter_is_exhaustive_search(shape, here, small_segments):
     arrays = people(257, rows=shape[0], columns=shape[1], hard=True, duplicates=0.2)
     arrays["codes"][100:170], arrays["masks"][100:170] = arrays["codes"][0], arrays["masks"][0]
     gpuiris.enroll("g", arrays, skip_bad=True)
     gpuiris.remove("g", arrays["ids"][101])
-    widest = {"method": name, "options": {METHODS[name].parameter: METHODS[name].widest}}
-    for folder, settings in (("exact", {}), ("widest", widest)):
-        gpuiris.dedup("g", folder, threshold=0.44, **settings)
-        gpuiris.identify(
-            "g",
-            part(arrays, slice(9)),
-            output=f"{folder}/top.csv",
-            top=4,
-            threshold=0.3,
-            skip_bad=True,
-            **settings,
-        )
-    assert tables("widest") == tables("exact") and len(tables("exact")["pairs"]) > 2000
-    assert (here / "widest/top.csv").read_bytes() == (here / "exact/top.csv").read_bytes()
+    setup = Setup.make(gpuiris.Gallery("g"), gpuiris.Settings(threshold=0.44))
+    probes = setup.gallery.templates(np.arange(9))
+
+    def found(method):
+        pairs = find_pairs(replace(setup, method=method))
+        best = find_hits(replace(setup, method=method, goal=replace(setup.goal, top=4)), probes)
+        return as_dict(pairs), as_dict(best)
+
+    exact = found(setup.method)
+    assert len(exact[0]) > 2000 and len(exact[1]) > 20
+    for method in map(METHODS.get, NAMES):
+        widest = {method.parameter: method.widest}
+        assert found(method.fit(setup.gallery, setup.backend, setup.goal, widest)) == exact
+
+
+@pytest.fixture(scope="module")
+def rotated_and_masked(tmp_path_factory):
+    """A search of 800 eyes, and a second capture of 150 of them."""
+    options, folder = (
+        {"duplicates": 0, "rows": 20, "columns": 512, "rotation": 8},
+        tmp_path_factory.mktemp("eyes"),
+    )
+    gpuiris.enroll(folder / "g", people(800, **options))
+    setup = Setup.make(gpuiris.Gallery(folder / "g"), gpuiris.Settings(threshold=0.35))
+    return setup, templates(150, visit=1, **options)
 
 
 @pytest.mark.parametrize(
@@ -53,29 +66,32 @@ def test_the_widest_parameter_is_exhaustive_search(name, shape, here, small_segm
         ("bwt", [0.1, 0.4, 0.8], 0.55),
     ],
 )
-@pytest.mark.usefixtures("short_timings")
-def test_the_parameter_trades_hits_for_penetration_on_rotated_and_masked_eyes(
-    name, parameters, gamma
-):
-    arrays = people(1600, captures=2, duplicates=0, rows=20, columns=512, rotation=8)
-    sweep = {METHODS[name].parameter: parameters}
-    results = gpuiris.evaluate(arrays, method=name, sweep=sweep, splits=1)["methods"][1:]
-    for rate in ("hit_rate", "penetration_rate"):
-        values = [result[rate] for result in results]
-        assert values == sorted(values) and values[0] < values[-1]
-    assert max(result["gamma"] for result in results) > gamma
+def test_the_parameter_trades_hits_for_penetration(name, parameters, gamma, rotated_and_masked):
+    (setup, probes), rates = rotated_and_masked, []
+    for value in parameters:
+        method = METHODS[name].fit(
+            setup.gallery, setup.backend, setup.goal, {METHODS[name].parameter: value}
+        )
+        index = method.index(setup.gallery.segment(0), setup.backend)
+        listed = method.shortlist(probes, setup.goal.scoring, index)[0]
+        rates.append((listed.diagonal().mean(), listed.mean()))
+    for values in zip(*rates, strict=True):
+        assert list(values) == sorted(values) and values[0] < values[-1]
+    assert max(math.sqrt(hit * (1 - penetration)) for hit, penetration in rates) > gamma
 
 
 def test_builds_are_repeatable_and_run_under_dask(here, small_segments):
-    pytest.importorskip("distributed")
+    distributed = pytest.importorskip("distributed")
     gpuiris.enroll("g", people(600, duplicates=0.2))
-    for name in NAMES:
-        gpuiris.dedup("g", f"{name}-workers", method=name, workers=2)
-        built = {path: data for path, data in contents("g/index").items() if name in path.name}
-        gpuiris.index("g", name)
-        assert len(built) == 3 and built.items() <= contents("g/index").items()
-        assert len(gpuiris.dedup("g", name, method=name).pairs) > 50
-        assert tables(name) == tables(f"{name}-workers")
+    options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=2, processes=False, memory_limit=0, **options) as local:
+        for name in NAMES:
+            settings = {"method": name, "max_shift": 4}
+            pairs = list(gpuiris.dedup("g", scheduler=local.scheduler_address, **settings).pairs)
+            built = {path: data for path, data in contents("g/index").items() if name in path.name}
+            gpuiris.index("g", name)
+            assert len(built) == 3 and built.items() <= contents("g/index").items()
+            assert list(gpuiris.dedup("g", **settings).pairs) == pairs and len(pairs) > 50
 
 
 def test_prefixes_of_the_coefficients_are_the_thresholded_reconstructions():

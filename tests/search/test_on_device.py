@@ -35,6 +35,8 @@ def device(request, here, monkeypatch):
 
 def results(folder, method, **where):
     options = {"cascade": {"bits": 1024}, "bloom": {"selected": 2, "leaves": 4}}.get(method)
+    if method == "first":
+        method, options = "bloom", {"selected": 2, "leaves": 4, "first": 1, "vote": 1}
     settings = {"method": method, "options": options, **SETTINGS, **where}
     probes = part(people(330, captures=2, visit=1, **SHAPE), slice(40))
     probes["masks"][5] &= np.arange(128) < 40
@@ -48,7 +50,7 @@ def results(folder, method, **where):
     return tables, [summary["workload"] for summary in summaries]
 
 
-@pytest.mark.parametrize("method", ["exhaustive", "cascade", "bloom"])
+@pytest.mark.parametrize("method", ["exhaustive", "cascade", "bloom", "first"])
 def test_the_tables_and_the_work_are_the_cpus(method, device):
     expected = results("cpu", method, backend="cpu")
     assert ("screened_pairs" in expected[1][0]) == (method == "cascade")
