@@ -123,6 +123,8 @@ def test_names_stay_text_on_the_page_and_in_the_saved_table(here, computer):
     assert page.locator(".verdict").all_inner_texts() == [
         f"{mark} (@Ann)" for mark in ("unsure", "same", "different", "same")
     ]
+    page.click("text=in conflict")
+    expect(page.locator("#conflicts")).to_be_in_viewport()
     page.click("#forget")
     assert "007" not in page.evaluate("JSON.stringify(localStorage)")
 

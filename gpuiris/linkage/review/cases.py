@@ -94,7 +94,8 @@ class Cases:
         held: Array = several & (self._sum_over_members(self._selection.member_pairs == 1) > 0)
         # Otherwise the link joins two rings, of at least three subjects each.
         traced = (self._subjects >= 6) & (self._subjects <= MAX_TRACED)
-        for case in np.flatnonzero(several & ~held & traced & (self._shown == self._pairs)):
+        traced &= several & ~held & (self._shown == self._pairs)
+        for case in np.flatnonzero(traced).tolist():
             links = self._facts_of(case)
             links = links[~links["contradicted"]]
             held[case] = has_bridge(np.array([links["a"], links["b"]]).T.tolist())

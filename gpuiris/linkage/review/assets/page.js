@@ -198,6 +198,21 @@ byId("search").oninput = byId("filter").onchange = byId("order").onchange = () =
   // What was found may lie above the window, behind the bar.
   if (byId("bar").getBoundingClientRect().top <= 0) document.querySelector("main").scrollIntoView();
 };
+// The counts at the top lead to their lists, or to the first page of a long one.
+for (const link of document.querySelectorAll("[data-list]")) {
+  const { list } = link.dataset;
+  const page = directory.find(({ file }) => file.includes(`/${list}-`));
+  if (page) link.href = page.file;
+  else {
+    link.onclick = (event) => {
+      event.preventDefault();
+      byId("search").value = "";
+      show();
+      byId(list).focus({ preventScroll: true });
+      byId(list).scrollIntoView();
+    };
+  }
+}
 byId("save").onclick = save;
 byId("forget").onclick = () => {
   marks.forgetSaved();
