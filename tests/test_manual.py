@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT
-from helpers import cli, rows_of
+from helpers import rows_of
 from PIL import Image
+from typer.testing import CliRunner
 
 import gpuiris
+from gpuiris.cli.app import app
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -36,9 +38,23 @@ def marked_run():
     )
 
 
+def registry():
+    size = {"rows": 16, "columns": 128, "rotation": 4}
+    gpuiris.synth("population.npz", count=200, **size)
+    gpuiris.synth("applicants.npz", count=10, seed=1, **size)
+    gpuiris.synth("visitor.npz", count=2, visit=1, **size)
+    gpuiris.enroll("south", gpuiris.synth(count=10, seed=2, **size))
+    np.savez(
+        "better.npz", **dict(np.load("visitor.npz")) | {"ids": ["s0-000000-L1", "s0-000000-R1"]}
+    )
+    Path("marks.csv").write_text("subject_a,subject_b,mark\ns0-000001,s0-000002,same\n")
+    Path("corrections.csv").write_text("id,subject\ns0-000003-L1,s0-000003a\n")
+
+
 # The files that a page expects its reader to have.
 GIVEN = {
     "input": strips,
+    "registry": registry,
     "review": marked_run,
     "evaluation": lambda: gpuiris.synth("labelled.npz", count=400, captures=2),
 }
@@ -54,14 +70,15 @@ def test_commands_and_programs_run_in_order(page, here):
             subprocess.run([sys.executable, "-c", text], check=True)
         for line in text.splitlines() if language == "console" else ():
             assert line.startswith("$ gpuiris ")
-            cli(*line.partition("#")[0].split()[2:])
+            result = CliRunner().invoke(app, line.partition("#")[0].split()[2:])
+            assert result.exit_code == 0, (line, result.exception, result.output)
 
 
 def test_the_benchmarks_take_the_options_shown():
     """They run for many minutes. The only other `sh` blocks install the package."""
     pytest.importorskip("faiss")
     assert all(
-        language in ("console", "python", "sh")
+        language in ("console", "python", "sh", "text")
         for page in PAGES
         for language, _ in blocks(page, r"\w+")
     )

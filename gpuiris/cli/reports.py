@@ -96,10 +96,8 @@ def deduplication(result: Deduplication) -> None:
     print(
         f"{counts['pairs']:,} matching pairs of templates; {counts['duplicates']:,} pairs of "
         f"duplicate subjects ({counts['swapped']:,} with sides swapped) in {counts['clusters']:,} "
-        f"clusters; {counts['conflicts']:,} conflicts."
+        f"clusters; {counts['doubtful']:,} doubtful pairs; {counts['conflicts']:,} conflicts."
     )
-    if counts["doubtful"]:
-        print(f"{counts['doubtful']:,} doubtful pairs of subjects accuse nobody until reviewed.")
     if counts["set_aside"]:
         print(
             f"{counts['set_aside']:,} records share an artefact, and were set aside to recapture."

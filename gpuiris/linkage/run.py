@@ -245,6 +245,11 @@ def _warn_about(findings: Findings, summary: dict[str, Any]) -> None:
             "No record has a subject, so two captures of one person count as duplicates too. "
             "To tell them apart, enrol with --labels."
         )
+    if doubtful := findings.counts["doubtful"]:
+        log.warning(
+            f"{doubtful:,} pairs of subjects match doubtfully, as records that share an artefact "
+            "do. They are neither accused nor cleared: review them, or capture them again."
+        )
     for a, b in summary["contradicted"][:NAMED_MARKS]:
         log.warning(
             f"{a!r} and {b!r} are marked different, but are still in one cluster by others."
