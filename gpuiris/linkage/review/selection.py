@@ -42,8 +42,8 @@ def _spanning_forest(links: Array) -> Array:
     # A sparse matrix would add up a repeated link. Its weights are ranks, which name the links.
     _, ranks = np.unique(low * len(members) + high, return_index=True)
     graph = coo_array((ranks + 1.0, (low[ranks], high[ranks])), (len(members),) * 2)
-    kept: Array = minimum_spanning_tree(graph).data.astype(np.int64) - 1
-    return links[np.sort(kept)]
+    forest: Array = links[np.sort(minimum_spanning_tree(graph).data.astype(np.int64)) - 1]
+    return forest
 
 
 def _totals(keys: Array, counts: Array) -> tuple[Array, Array]:
