@@ -26,7 +26,7 @@ NEXT_FRAME = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)
 def time_writing(record: Record, clusters: int) -> str:
     """Each record is enrolled twice. Returns the id of the last one."""
     arrays = gpuiris.synth(count=clusters, rotation=0, duplicates=0, seed=SEED)
-    gpuiris.enroll("twice", *[{name: arrays[name] for name in ("codes", "masks", "columns")}] * 2)
+    gpuiris.enroll("twice", *[{name: arrays[name] for name in ("codes", "columns")}] * 2)
     run = gpuiris.dedup("twice", "run", threshold=0.05, max_shift=0, method="cascade")
     timing = command("recluster", "twice", "run", "-o", "again")
     sizes = [path.stat().st_size for path in review_files(Path("again"))]
@@ -49,12 +49,12 @@ def time_browser(record: Record, record_id: str) -> None:
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=BROWSER_FLAGS
         )
-        for path in review_files(Path("again").resolve())[:2]:
+        for path in map(Path, ("again/review.html", "again/review/pairs-0001.html")):
             seconds: dict[str, list[float]] = {"open": [], "search": []}
             for _ in range(REPEATS):
                 page = browser.new_page()
                 started = time.perf_counter()
-                page.goto(path.as_uri())
+                page.goto(path.resolve().as_uri())
                 page.evaluate(NEXT_FRAME)
                 opened = time.perf_counter()
                 page.fill("#search", record_id)
@@ -72,6 +72,8 @@ def main() -> None:
     parser.add_argument("--clusters", type=int, default=100_000)
     parser.add_argument("--output", type=Path, default=RESULTS / "review.json")
     arguments = parser.parse_args()
+    if arguments.clusters < 1000:
+        parser.error("--clusters must be at least 1000, to fill several pages")
     record = Record(arguments.output.absolute())
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         time_browser(record, time_writing(record, arguments.clusters))
