@@ -16,6 +16,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -36,8 +37,9 @@ BENCHMARK_SECONDS, TEST_SECONDS, SANITIZER_SECONDS = 450, 240, 90
 SELF_CHECK = "from gpuiris.backends import choose; choose('cuda')"
 TESTS = ("tests/backends", "tests/search/test_on_device.py")
 MILLION = 1 << 20
-SMALL_CARD_BYTES = 3 << 30  # leaves less for blocks than the sketches of four million need
+SMALL_CARD_BYTES = 2 << 30  # leaves less for blocks than the sketches of two million need
 
+PEER_BUILD = "import cuda_iris_matcher; cuda_iris_matcher.get_ops()"
 PEER = """
 import sys, time, numpy as np, torch, cuda_iris_matcher as peer
 
@@ -160,13 +162,13 @@ def cascade(bench: Bench) -> None:
         bench.dedup("lg", 4 * MILLION, threshold)
 
 
-def small_memory(bench: Bench) -> None:
-    bench.dedup("lg", 4 * MILLION, 0.322, SMALL_CARD_BYTES)
-
-
 def other_encoders(bench: Bench) -> None:
-    bench.dedup("qsw", 2 * MILLION, THRESHOLDS["qsw"])
     bench.dedup("open-iris", MILLION, THRESHOLDS["open-iris"])
+    bench.dedup("qsw", 2 * MILLION, THRESHOLDS["qsw"])
+
+
+def small_memory(bench: Bench) -> None:
+    bench.dedup("qsw", 2 * MILLION, THRESHOLDS["qsw"], SMALL_CARD_BYTES)
 
 
 def methods(bench: Bench) -> None:
@@ -207,7 +209,7 @@ def peer(bench: Bench) -> None:
 
 
 PARTS: dict[str, Callable[[Bench], None]] = {
-    part.__name__: part for part in (cascade, small_memory, methods, other_encoders, peer)
+    part.__name__: part for part in (cascade, methods, other_encoders, small_memory, peer)
 }
 
 
@@ -251,7 +253,12 @@ def main() -> None:
         record.add(task="routes", **backend.card.routes.outcomes)
     if arguments.check:
         sys.exit(0 if check(record) else "A check failed or ran out of time.")
-    with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
+    with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder, ExitStack() as stack:
+        if arguments.peer:  # its extension compiles for a minute, while the first gallery is made
+            environment = os.environ | {"PYTHONPATH": str(arguments.peer / "src")}
+            stack.enter_context(
+                subprocess.Popen([sys.executable, "-c", PEER_BUILD], env=environment)
+            )
         options = (arguments.data, arguments.peer, arguments.backend, arguments.scale)
         bench = Bench(record, Path(folder), *options, deadline)
         for name in arguments.parts:

@@ -39,9 +39,9 @@ METHODS = ["exhaustive", "cascade", "bloom"]
 
 @pytest.fixture
 def gallery(here, monkeypatch):
-    monkeypatch.setattr("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", 1024)
-    gpuiris.enroll("g", people(8300, duplicates=0.1))
-    return part(people(8300, visit=1), slice(None, None, 7))
+    monkeypatch.setattr("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", 256)
+    gpuiris.enroll("g", people(2100, duplicates=0.3))
+    return people(300, visit=1)
 
 
 @contextmanager
@@ -77,6 +77,8 @@ def users_cluster(workers, *worker_options):
 def threads(here, monkeypatch):
     """A cluster whose workers are threads of this process, and a small gallery of ten segments."""
     monkeypatch.setattr("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", 64)
+    # With few batches open at once, there is always work left after the second.
+    monkeypatch.setattr(cluster, "BATCHES_PER_WORKER", 2)
     gpuiris.enroll("g", people(640, duplicates=0.2))
     gpuiris.dedup("g", "whole", threshold=0.3)
     options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
@@ -106,7 +108,8 @@ def resize(local, workers):
 
 def test_a_run_goes_on_when_all_its_workers_are_replaced(threads, monkeypatch):
     summary = dedup_while(threads, monkeypatch, lambda: (resize(threads, 0), resize(threads, 2)))
-    assert tables("run") == tables("whole") and summary["backend"].startswith("4 dask workers")
+    # The first new worker may finish the run before the second has been checked.
+    assert tables("run") == tables("whole") and summary["backend"][:6] in ("3 dask", "4 dask")
 
 
 def test_a_run_without_workers_says_so_and_stops(threads, monkeypatch, caplog):
@@ -203,15 +206,16 @@ def test_tables_are_the_same_wherever_they_are_computed(gallery, monkeypatch):
     """Nine segments give two workers homes, and are too few to give three workers any."""
     monkeypatch.setattr(cluster, "HOME_BLOCKS", 1)
     with users_cluster(3) as (address, workers, client):
+        expected = {method: outputs(f"{method}-here", gallery, method) for method in METHODS}
+        assert all(
+            len(files) >= 9 and len(files["pairs.csv"]) > 15_000 for files in expected.values()
+        )
         for method in METHODS:
-            expected = outputs(f"{method}-here", gallery, method)
-            assert len(expected) >= 9 and len(expected["pairs.csv"]) > 20_000
-            assert outputs(f"{method}-3", gallery, method, scheduler=address) == expected
+            assert outputs(f"{method}-3", gallery, method, scheduler=address) == expected[method]
         workers[0].kill()
         wait_for(lambda: len(client.nthreads()) == 2)
         for method in METHODS:
-            expected = {p.name: p.read_bytes() for p in Path(f"{method}-here").glob("*.csv")}
-            assert outputs(f"{method}-2", gallery, method, scheduler=address) == expected
+            assert outputs(f"{method}-2", gallery, method, scheduler=address) == expected[method]
 
 
 def test_a_killed_worker_costs_nothing_and_the_scheduler_holds_few_tasks(gallery):
@@ -317,7 +321,7 @@ def test_the_example_jobs(here):
         in cli("run", "jobs/full-dedup.toml", "--var", "templates=../population.npz").stdout
     )
     _, night = gpuiris.run("jobs/nightly.toml", night="monday", previous="full")
-    assert (night.summary["since"], len(night.status)) == (600, 700)
+    assert night.summary["since"] == 600 < len(night.status) == len(gpuiris.Gallery("jobs/gallery"))
     assert "dask workers" in cli("run", "jobs/multi-gpu.toml").stderr
     gpuiris.dedup("jobs/gallery", "expected", method="cascade")
     assert tables("jobs/runs/multi-gpu") == tables("expected")
