@@ -14,7 +14,7 @@ from gpuiris.core.templates import Array
 from gpuiris.formats.sheets import read_sheet
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.marks import Mark, MarkedSubject
-from gpuiris.linkage.marks import MARKS
+from gpuiris.linkage.marks import MARKS, UNDO
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class _Lookup:
 
 
 def read_marks(paths: Sequence[PathLike], gallery: Gallery) -> SheetMarks:
-    """Within one file, a reviewer's last row on a pair counts."""
+    """Within one file, a reviewer's last row on a pair counts, and so does an `undo` before it."""
     rows = [
         (number, f"{path}, line {line}", row)
         for number, path in enumerate(paths)
@@ -94,7 +94,7 @@ def read_marks(paths: Sequence[PathLike], gallery: Gallery) -> SheetMarks:
     ]
     lookup = _Lookup(gallery, {row[f"subject_{side}"] for *_, row in rows for side in "ab"})
     received = time.time_ns()
-    marks: dict[tuple[int, str, frozenset[tuple[str, bool]]], Mark] = {}
+    marks: dict[tuple[int, str, frozenset[tuple[str, bool]], bool], Mark] = {}
     skipped = []
     for file_number, where, row in rows:
         value, reviewer = row["mark"].lower(), row.get("reviewer", "")
@@ -108,5 +108,6 @@ def read_marks(paths: Sequence[PathLike], gallery: Gallery) -> SheetMarks:
             skipped.append(f"{where}: both subjects are {a.name!r}.")
         else:
             mark = Mark(a, b, value, reviewer, row.get("time", ""), row.get("note", ""), received)
-            marks[file_number, reviewer, mark.pair] = mark
+            marks.pop((file_number, reviewer, mark.pair, False), None)
+            marks[file_number, reviewer, mark.pair, value == UNDO] = mark
     return SheetMarks(list(marks.values()), skipped)

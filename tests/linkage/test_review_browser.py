@@ -280,9 +280,7 @@ def test_two_reviewers_decide_all_of_1200_clusters(here, computer):
     expect(bo.locator("#progress")).to_have_text("1 of 500 pairs undecided.")
     expect(bo.locator(".verdict").first).to_contain_text("disputed (Ann; Bo)")
     expect(bo.locator(".verdict").nth(1)).to_contain_text("same (")
-    bo.keyboard.type("ju")
-    saved(bo, "bo undoes.csv")
-    bo.keyboard.type("s")
+    bo.keyboard.type("jus")
     cleared = next(name for name in to_clear if name != disputed)
     bo.goto((here / "second/review.html").as_uri())
     look_up(bo, cleared)
@@ -291,6 +289,6 @@ def test_two_reviewers_decide_all_of_1200_clusters(here, computer):
     expect(bo.locator(".verdict")).to_contain_text("different (")
     bo.keyboard.type("ju")
     saved(bo, "bo again.csv")
-    gpuiris.decide("g", "bo undoes.csv", "bo again.csv")
+    gpuiris.decide("g", "bo again.csv")
     gpuiris.recluster("g", "second", "third")
     assert marks_in("third") == expected | {disputed: "same", cleared: ""}
