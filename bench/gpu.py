@@ -43,19 +43,23 @@ PEER_BUILD = "import cuda_iris_matcher; cuda_iris_matcher.get_ops()"
 PEER = """
 import sys, time, numpy as np, torch, cuda_iris_matcher as peer
 
+DIMS = (16, 256, 2, 2)
+
 def load(path):
     arrays = np.load(path)
     for name in ("codes", "masks"):
         bits = np.unpackbits(arrays[name], axis=-1).reshape(-1, 2, 2, 16, 256)
         bits = np.ascontiguousarray(bits.transpose(0, 3, 4, 1, 2))
-        yield peer.pack_theta_major(torch.from_numpy(bits).cuda()).clone()
+        yield peer.pack_theta_major(torch.from_numpy(bits).cuda(), dims=DIMS).clone()
 
 operands, seconds = [*load(sys.argv[1]), *load(sys.argv[2])], []
+# Without labels it returns every pair. With these, each match is one of its false matches.
+labels = [torch.full((len(operands[2 * i]),), i, dtype=torch.int32).cuda() for i in (0, 1)]
 for _ in range(4):
     torch.cuda.synchronize()
     started = time.perf_counter()
     *_, count = peer.masked_hamming_ab_cuda(
-        *operands, match_threshold=0.35, dims=(16, 256, 2, 2), theta_dim=256
+        *operands, *labels, match_threshold=0.35, include_flags=peer.INCLUDE_FM, dims=DIMS
     )
     matches = int(count.item())
     seconds.append(time.perf_counter() - started)

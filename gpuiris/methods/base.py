@@ -13,7 +13,7 @@ import numpy as np
 from gpuiris.backends.blocks import Block, Part
 from gpuiris.backends.protocol import Backend, Batch, Request
 from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring
-from gpuiris.core.templates import Array, Templates
+from gpuiris.core.templates import Array, Geometry, Templates
 from gpuiris.gallery import Gallery, Segment
 from gpuiris.gallery.store import Store
 
@@ -156,6 +156,10 @@ class Method:
         index_name = repr((self.name, self.index_settings))
         search = (gallery.manifest.content, index_name)
         return Block(parts, search, index_name, lambda segment: self.index(segment, backend))
+
+    def index_bytes(self, geometry: Geometry) -> int:
+        """About how much of a device's memory the index takes for each record."""
+        return 0
 
     def probe_bytes(self, scoring: Scoring) -> int:
         """About how much memory a prepared probe takes beside its template."""

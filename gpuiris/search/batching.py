@@ -11,8 +11,16 @@ from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import ProbeRange, batch_size, joined_range
 
 MAX_JOINED_PROBES = 1 << 16
+MAX_STREAMED_PROBES = 1 << 18  # where the gallery passes through the device for each batch
 MAX_JOINED_RANKS = 1 << 17  # probes times K, in a search for the top K
 GATHERED_BATCHES = 64  # whose unindexed probes are searched together
+
+
+def stays_resident(setup: Setup, capacity: Capacity) -> bool:
+    """Whether a device has room for the whole gallery, with its index."""
+    gallery = setup.gallery
+    each = 2 * gallery.geometry.code_bytes + setup.method.index_bytes(gallery.geometry)
+    return gallery.end * each <= capacity.resident_bytes
 
 
 def joined(setup: Setup, batches: Sequence[ProbeRange], capacity: Capacity) -> list[ProbeRange]:
@@ -21,14 +29,20 @@ def joined(setup: Setup, batches: Sequence[ProbeRange], capacity: Capacity) -> l
     """
     goal, gallery = setup.goal, setup.gallery
     each = 5 * gallery.geometry.code_bytes + setup.method.probe_bytes(goal.scoring)
-    most = min(MAX_JOINED_PROBES, capacity.batch_bytes // each, MAX_JOINED_RANKS // (goal.top or 1))
+    resident = stays_resident(setup, capacity)
+    most = min(
+        MAX_JOINED_PROBES if resident else MAX_STREAMED_PROBES,
+        capacity.batch_bytes // each,
+        MAX_JOINED_RANKS // (goal.top or 1),
+    )
     if not setup.method.queued or most <= batch_size(gallery, goal.top):
         return list(batches)
+    size = 1 << most.bit_length() - 1
+    if resident and any(batch.probes is None for batch in batches):
+        # Within one segment, the records need not be sent again as probes.
+        size = min(size, gallery.manifest.segment_rows)
     runs: list[list[ProbeRange]] = []
     for batch in batches:
-        # A run of records stays within one segment, where the device may already hold it.
-        size = 1 << most.bit_length() - 1
-        size = size if batch.probes else min(size, gallery.manifest.segment_rows)
         last = runs[-1][-1] if runs else None
         follows = last is not None and last.stop == batch.start and last.source is batch.source
         joinable = batch.source is not None or batch.probes is None
@@ -48,12 +62,8 @@ def with_unindexed_apart(
     read once for many batches, and not for each.
     """
     gallery, method = setup.gallery, setup.method
-    needed_bytes = gallery.end * (2 * gallery.geometry.code_bytes + 1024)
-    if (
-        len(batches) < 2
-        or needed_bytes <= capacity.resident_bytes
-        or not method.unindexed(np.ones(1, int))[0]
-    ):
+    serves_all = not method.unindexed(np.ones(1, int))[0]  # even a probe with one valid bit
+    if len(batches) < 2 or serves_all or stays_resident(setup, capacity):
         return list(batches)
     planned = []
     for chunk in chunks(len(batches), GATHERED_BATCHES):

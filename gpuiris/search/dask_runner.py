@@ -21,6 +21,7 @@ from gpuiris.core.limits import check_hit_count
 from gpuiris.core.progress import duration, log
 from gpuiris.core.templates import chunks
 from gpuiris.search import worker
+from gpuiris.search.batching import stays_resident
 from gpuiris.search.local_cluster import local_client
 from gpuiris.search.roster import FETCH_SECONDS, Roster
 from gpuiris.search.runners import Advance, Outcomes, Runner
@@ -57,10 +58,9 @@ def share_out(
 
 def needs_homes(setup: Setup, capacity: Capacity, workers: int) -> bool:
     """A gallery that fits on every worker needs none, and whoever is free takes the next task."""
-    gallery = setup.gallery
     if capacity.resident_bytes:
-        return 4 * gallery.end * gallery.geometry.code_bytes > capacity.resident_bytes
-    return len(gallery.manifest.segments) >= HOME_BLOCKS * BLOCK_SEGMENTS * workers
+        return not stays_resident(setup, capacity)
+    return len(setup.gallery.manifest.segments) >= HOME_BLOCKS * BLOCK_SEGMENTS * workers
 
 
 @dataclass

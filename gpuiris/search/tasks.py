@@ -84,9 +84,15 @@ class ProbeRange:
             for chunk in chunks(len(self), size)
         ]
 
-    def _in_one_segment(self, gallery: Gallery) -> bool:
-        size = gallery.manifest.segment_rows
-        return self.chosen is None and self.start // size == (self.stop - 1) // size
+    def _stored_runs(self, gallery: Gallery) -> list[Templates]:
+        """The records of an unbroken range, as a view of each segment that holds any."""
+        size, runs = gallery.manifest.segment_rows, []
+        for position in range(self.start // size, -(-self.stop // size)):
+            rows = slice(
+                max(0, self.start - position * size), min(size, self.stop - position * size)
+            )
+            runs.append(gallery.segment(position).templates(rows)[rows])
+        return runs
 
     def valid_bits(self, gallery: Gallery) -> Array:
         """Zero for a record that is set aside."""
@@ -103,16 +109,15 @@ class ProbeRange:
                 self.probes, goal.scoring, min_keys, np.full(len(self), NO_STOP), goal.top
             )
         origin = None
-        if self._in_one_segment(gallery):
-            position, start = divmod(self.start, gallery.manifest.segment_rows)
-            rows = slice(start, start + len(self))
-            stored = gallery.segment(position).templates(rows)[rows]
+        runs = self._stored_runs(gallery) if self.chosen is None else []
+        if len(runs) == 1:
+            stored, position = runs[0], self.start // gallery.manifest.segment_rows
             neighbours = range(position - position % BLOCK_SEGMENTS, len(gallery.manifest.segments))
             blocks = blocks_of(gallery, backend, method, neighbours[:BLOCK_SEGMENTS])
             block = next(block for block in blocks if self.start < block.stop)
             origin = block, self.start - block.first
         else:
-            stored = gallery.templates(self.numbers)
+            stored = Templates.join(runs) if runs else gallery.templates(self.numbers)
         valid_bits = self.valid_bits(gallery)
         min_keys[valid_bits == 0] = UNREACHABLE_KEY
         probes = Templates.counted(stored.codes, stored.masks, stored.columns, valid_bits)

@@ -65,7 +65,7 @@ class CudaBackend:
     def capacity(self) -> Capacity:
         memory, rates = self.card.memory, self.card.routes.outcomes[EXACT].values()
         products = max((rate for rate in rates if not isinstance(rate, str)), default=0) or 5e15
-        sizes = (self.card.batch_bytes, memory.working_bytes // 8, memory.resident_bytes)
+        sizes = (memory.batch_bytes, memory.working_bytes // 8, memory.resident_bytes)
         return Capacity(products / 2, 1, *sizes)
 
     def prepare(self, request: Request) -> CudaBatch:

@@ -13,7 +13,7 @@ LEAST_SURVIVORS = 512 * TILE_ROWS
 
 
 class Card:
-    """The working memory is divided here. Two batches are under way at a time.
+    """The device, its memory and routes, and the sizes of one step's arrays and lists.
 
     `bounds` remembers how exhaustive search should group shifts, once a sample has shown it.
     """
@@ -21,7 +21,6 @@ class Card:
     def __init__(self, device: Device, outcomes: Outcomes) -> None:
         self.device, self.memory, self.routes = device, Memory(device), Routes(device, outcomes)
         working = self.memory.working_bytes
-        self.batch_bytes = working // 6  # a batch's probes, in all their forms
         self.pass_bytes = working // 16  # the queries, planes or root scores of one step
         self.list_bytes = working // 32
         self.bounds: dict[Hashable, int] = {}

@@ -70,7 +70,8 @@ class _Entry:
 
 
 class Memory:
-    """`working_bytes` are left for batches and lists, and `resident_bytes` go to blocks.
+    """`working_bytes` are left for batches and lists, and `resident_bytes` go to blocks. A batch's
+    probes, in all their forms, may take `batch_bytes`.
 
     A search passes over the blocks in a cycle, where evicting the oldest would evict each one just
     before its next use. So the first that fit stay, and the others pass through.
@@ -79,7 +80,11 @@ class Memory:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.working_bytes = min(MAX_WORKING_BYTES, device.free_bytes // 2)
-        self.resident_bytes = int(0.9 * device.free_bytes) - self.working_bytes
+        # Two batches are under way at a time. On a large card they get more than their share.
+        share = self.working_bytes // 6
+        self.batch_bytes = max(share, device.free_bytes // 16)
+        taken = self.working_bytes + 2 * (self.batch_bytes - share)
+        self.resident_bytes = int(0.9 * device.free_bytes) - taken
         self._resident: dict[tuple[Claim, Hashable], _Entry] = {}
         self._passing: deque[tuple[tuple[Claim, Hashable], Any, Event]] = deque()
         device.make_room = self._shrink

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.backends.blocks import Block, parts_of, split_by_part
+from gpuiris.backends.blocks import Block, Part, parts_of, split_by_part
 from gpuiris.backends.cuda.card import Card
 from gpuiris.backends.cuda.device import WARP, Long, OnDevice
 from gpuiris.backends.cuda.memory import (
@@ -26,7 +26,8 @@ HIT_WIDTH = 6
 BUCKETS_PER_TOP = 4
 # Scoring a share of a block's rows above this repays making all its templates resident.
 LOADED_FROM = 1 / 64
-GATHERED_ROWS = 2048  # by one thread at a time
+GATHERED_BYTES = 1 << 24  # at a time, so that the host's memory for them is used again
+GATHERED_ROWS = 1024  # by one thread at a time
 
 
 class DeviceProbes:
@@ -107,20 +108,35 @@ class DeviceProbes:
                 )
             else:
                 gathered.append(indexes)
-        if not gathered:
-            return
-        indexes = np.concatenate(gathered)
-        distinct, rows = np.unique(numbers[indexes], return_inverse=True)
-        for chunk in chunks(len(distinct), max(1, self.card.pass_bytes // size)):
+        if gathered:
+            yield from self._gathered(parts_of(blocks), numbers, np.concatenate(gathered))
+
+    def _gathered(
+        self, parts: Sequence[Part], numbers: Array, indexes: Array
+    ) -> Iterable[tuple[Any, ...]]:
+        """As `_sources`, for the `indexes` whose records are read one by one and uploaded."""
+        indexes = indexes[np.argsort(numbers[indexes])]
+        size = max(1, min(GATHERED_BYTES, self.card.pass_bytes) // template_bytes(self.geometry))
+
+        def read(job: tuple[Part, Array]) -> Templates:
+            part, rows = job
+            stored = part.templates(rows)[rows]
+            return Templates.counted(
+                stored.codes, stored.masks, stored.columns, part.valid_bits[rows]
+            )
+
+        for chunk in chunks(len(indexes), size):
+            distinct, rows = np.unique(numbers[indexes[chunk]], return_inverse=True)
             jobs = [
-                (part, distinct[chunk][within[piece]] - part.first)
-                for part, within in split_by_part(parts_of(blocks), distinct[chunk])
+                (part, distinct[within[piece]] - part.first)
+                for part, within in split_by_part(parts, distinct)
                 for piece in chunks(len(within), GATHERED_ROWS)
             ]
-            parts: list[Templates] = parallel(lambda job: job[0].templates(job[1])[job[1]], jobs)
-            here = (chunk.start <= rows) & (rows < chunk.stop)
-            uploaded = DeviceTemplates.upload(self.card.device, [Templates.join(parts)])
-            yield uploaded, indexes[here], rows[here] - chunk.start
+            yield (
+                DeviceTemplates.upload(self.card.device, parallel(read, jobs)),
+                indexes[chunk],
+                rows,
+            )
 
     def _score(self, blocks: Sequence[Block], pairs: Array) -> Hits:
         device, count = self.card.device, pairs.shape[1]

@@ -17,7 +17,7 @@ from gpuiris.backends.host import unranked_roots
 from gpuiris.backends.protocol import Backend, Descent, ForestSearch, Found, Request
 from gpuiris.core.errors import InputError
 from gpuiris.core.scores import Hits, Scoring
-from gpuiris.core.templates import Array, Templates, chunks
+from gpuiris.core.templates import Array, Geometry, Templates, chunks
 from gpuiris.gallery import Gallery
 from gpuiris.methods.base import Goal, Method, Options, ProbeBatch, QueuedHits
 from gpuiris.methods.bloom import model
@@ -103,7 +103,7 @@ class Bloom(Method, Transform):
                 f"bloom needs a height of at most {geometry.rows}, the templates' rows; at most "
                 f"{MAX_FILTERS} filters; and a power of two for leaves."
             )
-        needed = 8 * math.prod(method.shape(geometry).node_shape) * max(size, method.leaves)
+        needed = method.index_bytes(geometry) * max(size, method.leaves)
         if needed > MAX_FOREST_BYTES:
             raise InputError(
                 f"These filters would take {needed >> 30} GiB for one segment. "
@@ -182,6 +182,9 @@ class Bloom(Method, Transform):
             compared = np.zeros_like(compared)
             if done.all():
                 break
+
+    def index_bytes(self, geometry: Geometry) -> int:
+        return 8 * math.prod(self.shape(geometry).node_shape)
 
     def probe_bytes(self, scoring: Scoring) -> int:
         return 4 * len(self.shifts(scoring)) * math.prod(self.shape(scoring.geometry).node_shape)

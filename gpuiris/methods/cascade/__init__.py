@@ -140,6 +140,9 @@ class Cascade(Method):
         heavy = np.flatnonzero(unscreened & (valid_bits > 0))
         return {"narrow": narrow_rows, "wide": wide.bits[:, 0], "bias": wide_bias, "heavy": heavy}
 
+    def index_bytes(self, geometry: Geometry) -> int:
+        return (self.bits + self.wide_bits) // 8 + 4
+
     def probe_bytes(self, scoring: Scoring) -> int:
         return (self.queries * self.bits + len(scoring.shifts) * self.wide_bits) // 8
 
