@@ -102,5 +102,6 @@ class HostBatch(ABC):
                         np.nonzero(real)[0] + probes.start,
                         reached[real] + np.int64(part.first),
                     ]
-                    found.append(self.score([block.only(part)], np.array(pairs, np.int64)))
+                    hits = self.score([block.only(part)], np.array(pairs, np.int64))
+                    found.append(self.request.pruned(hits))
         return lambda: Found(Hits.join(found), scored, compared)

@@ -15,7 +15,7 @@ import numpy as np
 
 from gpuiris.backends.blocks import Block
 from gpuiris.backends.sketches import Screen, Sketches, SketchShape
-from gpuiris.core.scores import Hits, Scoring
+from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring
 from gpuiris.core.templates import Array, Geometry, Templates
 
 SIMILARITY_SCALE = 1 << 17
@@ -143,6 +143,19 @@ class Request:
         """The same for a few of the probes, given in rising order."""
         subset = (self.probes[probes], self.scoring, self.min_keys[probes], self.stops[probes])
         return Request(*subset, self.top, self.kept_key)
+
+    def pruned(self, hits: Hits) -> Hits:
+        """Less most of those that `top` lets go. Each pair must be there only once.
+
+        An index offers many times the top K, and sorting plain integers is quicker than ranking.
+        """
+        if not self.top:
+            return hits
+        keys = hits.rank_key(self.scoring)
+        coarse = (keys - NO_MIN_KEY >> 30) + (hits.probe << 33)
+        # For a probe with fewer hits this finds an earlier probe's, which is below all of its own.
+        least = np.sort(coarse)[np.maximum(np.cumsum(np.bincount(hits.probe)) - self.top, 0)]
+        return hits[(coarse >= least[hits.probe]) | (keys >= self.kept_key)]
 
     def rows_met(self, first: int, rows: int) -> Array:
         """How many of `rows` records, numbered from `first`, each probe is searched against."""

@@ -118,7 +118,8 @@ class Shortlist(Method):
             probes, rows = np.nonzero(listed[:, : len(segment)])
             probes += chunk.start
             wanted = rows < met[probes]
-            found.append(batch.score([segment], probes[wanted], rows[wanted] + segment.first))
+            hits = batch.score([segment], probes[wanted], rows[wanted] + segment.first)
+            found.append(batch.request.pruned(hits))
         batch.spend("lookups", met > 0, read)
         return Hits.join(found)
 

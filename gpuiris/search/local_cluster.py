@@ -2,8 +2,10 @@
 
 import logging
 import ssl
+import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import dask
@@ -46,6 +48,21 @@ class _Security(Security):
         return self._ignoring_eof(super().get_listen_args(role))  # type: ignore[no-untyped-call]
 
 
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """A new process runs its parent's main module again, if it can find it. Workers need nothing
+    from it, and a script without a `__main__` guard would start its search in each of them."""
+    names = vars(sys.modules["__main__"])
+    hidden: dict[str, Any] = {
+        name: names[name] for name in ("__file__", "__spec__") if name in names
+    }
+    names.update(dict.fromkeys(hidden))
+    try:
+        yield
+    finally:
+        names.update(hidden)
+
+
 def local_client(stack: ExitStack, wanted: int, backend: str) -> Client:
     """Workers on loopback, which accept only the TLS credentials that this process makes."""
     quiet: dict[str, Any] = {
@@ -53,6 +70,7 @@ def local_client(stack: ExitStack, wanted: int, backend: str) -> Client:
     }
     # dask's default makes malloc return memory at once, and each task then faults it back in.
     trimming = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
+    stack.enter_context(_main_module_hidden())
     stack.enter_context(dask.config.set(quiet | trimming))
     security = _Security.temporary()  # type: ignore[no-untyped-call]
     shared = {"host": LOOPBACK, "protocol": "tls", "security": security, "dashboard": False}

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 from gpuiris.backends.installation import visible_gpus
 from gpuiris.backends.protocol import Capacity
+from gpuiris.core.errors import ClusterError
 from gpuiris.core.limits import TooManyHitsError, check_hit_count
 from gpuiris.core.progress import log
 from gpuiris.core.scores import Hits
@@ -144,11 +145,15 @@ class EveryGpuRunner(LocalRunner):
         batches = list(batches)
         pairs = sum(batch.pairs(setup.gallery) for batch in batches)
         seconds = pairs / pairs_per_second(setup.goal, setup.method, self.capacity(setup))
-        if not self._cluster and seconds >= EVERY_GPU_FROM_SECONDS:
+        if not self._cluster and self._gpus > 1 and seconds >= EVERY_GPU_FROM_SECONDS:
             from gpuiris.search.dask_runner import dask_runner
 
-            self._cluster = self._stack.enter_context(dask_runner(setup, self._gpus))
-            log.info(f"Backend: {self.description}")
+            try:
+                self._cluster = self._stack.enter_context(dask_runner(setup, self._gpus))
+                log.info(f"Backend: {self.description}")
+            except (ClusterError, OSError, RuntimeError) as error:
+                log.warning(f"Only one GPU is used, as the workers did not start: {error}")
+                self._gpus = 1
         if self._cluster:
             return self._cluster.run(setup, batches, advance)
         return super().run(setup, batches, advance)

@@ -17,7 +17,7 @@ from gpuiris.backends.protocol import (
     mirrored,
 )
 from gpuiris.core.limits import check_hit_count
-from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring
+from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.gallery import Gallery
 from gpuiris.methods.base import Goal, Method, ProbeBatch
@@ -236,19 +236,6 @@ def task_segments(
     return max(1, count // BLOCK_SEGMENTS) * BLOCK_SEGMENTS
 
 
-def _near_the_top(hits: Hits, scoring: Scoring, top: int) -> Hits:
-    """Each probe's best `top` hits, and any that nearly tie with the last of those.
-
-    An index offers many times more, and one sort of plain integers costs a tenth of ranking them.
-    """
-    coarse = (hits.rank_key(scoring) - NO_MIN_KEY >> 30) + (hits.probe << 33)
-    ordered = np.sort(coarse)
-    ends = np.cumsum(np.bincount(hits.probe))
-    # For a probe with fewer hits this finds an earlier probe's, which is below all of its own.
-    least = ordered[np.maximum(ends - top, 0)]
-    return hits[coarse >= least[hits.probe]]
-
-
 def queue_search(
     gallery: Gallery,
     backend: Backend,
@@ -272,7 +259,7 @@ def queue_search(
         check_hit_count(len(hits))
         hits = hits[hits.gallery < request.stops[hits.probe]]
         if goal.top:
-            hits = _near_the_top(hits, goal.scoring, goal.top).ranked(goal.scoring, goal.top)
+            hits = request.pruned(hits).ranked(goal.scoring, goal.top)
         hits = hits.renumbered(probe_range.numbers)
         return Outcome(hits.swapped() if enrolled else hits, batch.work, batch.spent_bits)
 

@@ -114,3 +114,12 @@ def test_forests(backend, rule, count):
     assert as_dict(found.hits) == as_dict(expected.hits) and found.compared.any()
     assert as_dict(found.hits).items() <= as_dict(MET).items() and len(found.hits)
     assert (found.scored == expected.scored).all() and (found.compared == expected.compared).all()
+
+
+@pytest.mark.parametrize("top", [1, 5, 300])
+def test_pruning_keeps_the_top_and_the_kept_key(top):
+    request = replace(REQUEST, top=top, kept_key=SCORING.min_key(0.3))
+    pruned = request.pruned(MET)
+    assert as_dict(pruned.ranked(SCORING, top)) == as_dict(MET.ranked(SCORING, top))
+    assert as_dict(MET[MET.rank_key(SCORING) >= request.kept_key]).keys() <= as_dict(pruned).keys()
+    assert len(pruned) < len(MET)

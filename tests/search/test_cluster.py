@@ -267,6 +267,14 @@ def test_a_worker_lost_at_the_start_is_not_waited_for(here, monkeypatch, caplog)
     assert "Only 1 of 2 workers" in caplog.text
 
 
+def test_a_script_needs_no_main_guard_to_start_workers(here):
+    gpuiris.enroll("g", people(50))
+    script = "import gpuiris\nprint('started')\ngpuiris.dedup('g', workers=1)\nprint(__file__)\n"
+    Path("script.py").write_text(script)
+    printed = subprocess.check_output([sys.executable, "script.py"], text=True, timeout=100)
+    assert printed.split() == ["started", str(here / "script.py")]
+
+
 def test_a_local_cluster_is_private(here):
     gpuiris.enroll("g", people(50))
     setup = Setup.make(gpuiris.Gallery("g"), gpuiris.Settings(workers=2))

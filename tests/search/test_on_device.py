@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def test_a_gallery_larger_than_the_device_under_dask(device):
     assert found == expected and device.device.name in Path("dask/summary.json").read_text()
 
 
-def test_a_long_search_takes_every_gpu_and_a_short_one_does_not(device, monkeypatch):
+def test_a_long_search_takes_every_gpu_and_a_short_one_does_not(device, monkeypatch, caplog):
     pytest.importorskip("distributed")
     started = []
 
@@ -84,6 +85,11 @@ def test_a_long_search_takes_every_gpu_and_a_short_one_does_not(device, monkeypa
     long = gpuiris.identify("g", probes, **SETTINGS)
     assert started == [2] and list(long.hits) == list(short.hits)
     assert long.summary["backend"] == "two workers" != short.summary["backend"]
+    monkeypatch.setattr(
+        "gpuiris.search.dask_runner.dask_runner", Mock(side_effect=OSError("no port"))
+    )
+    assert list(gpuiris.identify("g", probes, **SETTINGS).hits) == list(short.hits)
+    assert "Only one GPU is used" in caplog.text
 
 
 def test_the_limit_on_matches_is_that_of_the_batches_before_they_were_joined(device, monkeypatch):

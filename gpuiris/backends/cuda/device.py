@@ -7,6 +7,7 @@ until the queue has passed that point.
 """
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -66,7 +67,8 @@ def _typed(argument: Any) -> Any:
 class Device:
     """The current CUDA device, through the module `cupy`.
 
-    `make_room` is called when an allocation fails, and says whether it freed anything.
+    `make_room` is called when an allocation fails, and says whether it freed anything. `lock`
+    lets several threads search at once: it keeps one step's launches together.
     """
 
     def __init__(self, cupy: Any) -> None:
@@ -79,6 +81,7 @@ class Device:
         limit = cupy.get_default_memory_pool().get_limit()  # from CUPY_GPU_MEMORY_LIMIT; or 0
         self.free_bytes = int(min(device.mem_info[0], limit or math.inf))
         self.make_room: Callable[[], bool] = lambda: False
+        self.lock = threading.RLock()
         self._queue = cupy.cuda.Stream(non_blocking=True)
         self.queue_end: Event = self._queue.record()
         self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
@@ -114,14 +117,15 @@ class Device:
     def queued(self, *held: Any) -> Iterator[None]:
         """Launch on the queue, after all that has been started so far. The objects `held` are
         kept alive until that work is done, which `queue_end` then marks."""
-        self._queue.wait_event(self.cupy.cuda.get_current_stream().record())
-        try:
-            with self._queue:
-                yield
-        finally:
-            self.queue_end = self._queue.record()
-            self._held.append((self.queue_end, held))
-            self._release()
+        with self.lock:
+            self._queue.wait_event(self.cupy.cuda.get_current_stream().record())
+            try:
+                with self._queue:
+                    yield
+            finally:
+                self.queue_end = self._queue.record()
+                self._held.append((self.queue_end, held))
+                self._release()
 
     def wait(self, event: Event) -> None:
         if not event.done:
@@ -129,9 +133,10 @@ class Device:
         self._release()
 
     def _release(self) -> None:
-        for waiting in (self._held, self._staged):
-            while waiting and waiting[0][0].done:
-                waiting.popleft()
+        with self.lock:
+            for waiting in (self._held, self._staged):
+                while waiting and waiting[0][0].done:
+                    waiting.popleft()
 
     def _allocate(self, allocator: Callable[..., OnDevice], shape: Any, dtype: Any) -> OnDevice:
         """Another process may have taken memory since the start. Resident blocks then make way."""
@@ -139,10 +144,11 @@ class Device:
             try:
                 return allocator(shape, dtype)
             except MemoryError:
-                if self._held:
-                    self.wait(self._held[-1][0])
-                elif not self.make_room():
-                    raise
+                with self.lock:
+                    if self._held:
+                        self.wait(self._held[-1][0])
+                    elif not self.make_room():
+                        raise
 
     def empty(self, shape: Any, dtype: Any) -> OnDevice:
         return self._allocate(self.cupy.empty, shape, dtype)
@@ -162,11 +168,12 @@ class Device:
         """A small table that kernels only read. The latest few are not uploaded again."""
         array = np.ascontiguousarray(values, dtype)
         key = (array.dtype.str, array.shape, xxhash.xxh3_128_digest(array.data))
-        uploaded = self._constants.pop(key, None)
-        self._constants[key] = self.upload(array) if uploaded is None else uploaded
-        if len(self._constants) > MAX_CONSTANTS:
-            del self._constants[next(iter(self._constants))]
-        return self._constants[key]
+        with self.lock:
+            uploaded = self._constants.pop(key, None)
+            self._constants[key] = self.upload(array) if uploaded is None else uploaded
+            if len(self._constants) > MAX_CONSTANTS:
+                del self._constants[next(iter(self._constants))]
+            return self._constants[key]
 
     def upload_joined(self, parts: Sequence[Array], spare: int = 0) -> OnDevice:
         """The arrays one after another, then `spare` rows of zeros. The host copies them to pinned

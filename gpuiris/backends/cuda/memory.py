@@ -103,10 +103,6 @@ class Memory:
                 del self._resident[key]
         return True
 
-    def clear(self) -> None:
-        self._resident.clear()
-        self._passing.clear()
-
     def _evictions(self, claim: Claim, size: int, search: Hashable) -> list[Any] | None:
         """What must go for `size` more bytes to be resident; None if they cannot be."""
         stale = [key for key, entry in self._resident.items() if entry.search != search]
@@ -122,9 +118,9 @@ class Memory:
         return claim.name in block.copies or self._key(claim, block) in self._resident
 
     def would_hold(self, claim: Claim, block: Block, size: int) -> bool:
-        return self.holds(claim, block) or (
-            block.lasting and self._evictions(claim, size, block.search) is not None
-        )
+        with self._device.lock:
+            fits = block.lasting and self._evictions(claim, size, block.search) is not None
+            return fits or self.holds(claim, block)
 
     @staticmethod
     def _key(claim: Claim, block: Block) -> tuple[Claim, Hashable]:
@@ -132,6 +128,10 @@ class Memory:
 
     def obtain(self, claim: Claim, block: Block, size: int, load: Callable[[], Value]) -> Value:
         """A block's arrays of about `size` bytes, from `load()` unless they are on the device."""
+        with self._device.lock:
+            return self._obtain(claim, block, size, load)
+
+    def _obtain(self, claim: Claim, block: Block, size: int, load: Callable[[], Value]) -> Value:
         key = self._key(claim, block)
         value: Value
         if not block.lasting:

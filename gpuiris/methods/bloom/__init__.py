@@ -241,6 +241,7 @@ class Bloom(Method, Transform):
                     found.append(batch.prepared.score([block], pairs))
                     matched = found[-1][batch.goal.matches(found[-1])]
                     done[matched.probe[matched.gallery < batch.request.stops[matched.probe]]] = True
+            found = [request.pruned(Hits.join(found))]
         return Found(Hits.join(found), scored, compared)
 
     def _hidden_mates(
