@@ -99,7 +99,7 @@ def measure(
     with _on_stand_in(setup, dask) as runner:
         started = time.process_time()
         find_pairs(setup, runner)
-        seconds = time.process_time() - started - cupy.own_seconds
+        seconds = time.process_time() - started - cupy.stand_in_seconds
     trillions = gallery.end * (gallery.end - 1) / 2e12
     needed = index_bytes + 2 * gallery.end * gallery.geometry.code_bytes
     return {
@@ -117,9 +117,9 @@ def one_probe(tuned: Setup, count: int) -> dict[str, float]:
     probe, seconds = gallery.templates(np.array([1])), []
     with _on_stand_in(setup, dask=False) as runner:
         for _ in range(21):
-            waits, started = cupy.waits, time.process_time() - cupy.own_seconds
+            waits, started = cupy.waits, time.process_time() - cupy.stand_in_seconds
             find_hits(setup, probe, runner)
-            seconds.append(time.process_time() - cupy.own_seconds - started)
+            seconds.append(time.process_time() - cupy.stand_in_seconds - started)
     return {
         "host_milliseconds": round(1e3 * statistics.median(seconds), 2),
         "waits": cupy.waits - waits,

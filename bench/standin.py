@@ -49,7 +49,7 @@ class DeviceArray:
         copy[...] = 0
         if self.content.fill:
             self.content.fill(copy)
-        self._cupy.own_seconds += time.thread_time() - started
+        self._cupy.stand_in_seconds += time.thread_time() - started
         return copy
 
 
@@ -87,11 +87,11 @@ class Event:
 
 
 class StandIn:
-    """`own_seconds` is the processor time that went into making up results."""
+    """`stand_in_seconds` is the processor time that went into making up results."""
 
     def __init__(self, free_bytes: int = 79 << 30) -> None:
         self.waits = self.launches = self._probes_in_step = self.uploaded_bytes = 0
-        self.own_seconds = 0.0
+        self.stand_in_seconds = 0.0
         self._random = np.random.default_rng(0)
         self._free_pinned: dict[int, list[Array]] = defaultdict(list)
         device = SimpleNamespace(id=0, compute_capability="90", mem_info=(free_bytes, free_bytes))
@@ -138,7 +138,7 @@ class StandIn:
             self._list(arguments[13:17], first_probe, probes, first_row, rows, MATCHED_SHARE)
         elif name == "score_pairs":
             arguments[-1].content.fill = self._fill_scores
-        self.own_seconds += time.thread_time() - started
+        self.stand_in_seconds += time.thread_time() - started
 
     def _fill_scores(self, scores: Array) -> None:
         scores[:: round(1 / MATCHES_AMONG_SCORED)] = GOOD_COUNTS

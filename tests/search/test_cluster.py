@@ -283,7 +283,7 @@ def test_a_local_cluster_is_private(here):
         sockets = [s for p in processes for s in p.net_connections() if s.status == "LISTEN"]
         assert len(sockets) >= 3 and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
         address = runner.client.scheduler.address
-        assert all(own.startswith("tls://") for own in (address, *runner.client.nthreads()))
+        assert all(each.startswith("tls://") for each in (address, *runner.client.nthreads()))
         for target, security in (
             (address.replace("tls", "tcp"), None),
             (address, distributed.Security.temporary()),
@@ -315,7 +315,7 @@ def test_workers_share_the_cores_and_take_a_gpu_each():
     assert local_cluster.worker_environments(3, [], 8) == [{"NUMBA_NUM_THREADS": n} for n in "233"]
     assert len(local_cluster.worker_environments(16, [], 2)) == 2
     pinned = local_cluster.worker_environments(8, ["2", "5"], 16)
-    assert [tuple(own.values()) for own in pinned] == [("8", "2"), ("8", "5")]
+    assert [tuple(each.values()) for each in pinned] == [("8", "2"), ("8", "5")]
 
 
 def test_the_example_jobs(here):

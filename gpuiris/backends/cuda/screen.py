@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuiris.backends.blocks import Block, Part
+from gpuiris.backends.blocks import Block, Index, Part
 from gpuiris.backends.cuda.device import THREADS, WARP, Device, Long, OnDevice
 from gpuiris.backends.cuda.memory import TILE_ROWS, Claim, DeviceTemplates, template_bytes
 from gpuiris.backends.cuda.probes import DeviceProbes
@@ -89,16 +89,14 @@ class ScreenSearch:
     def _sketches(self, block: Block) -> _BlockSketches:
         device, narrow_bytes = self.device, self.screen.narrow.shape.bits // 8
 
-        def read(part: Part) -> list[Array]:
-            index = block.index_of(part)
+        def read(job: tuple[Part, Index]) -> list[Array]:
+            part, index = job
             return [index.read(name)[: len(part)] for name in ("narrow", "wide", "bias")]
 
         def load() -> _BlockSketches:
-            for part in block.parts:  # one that is missing is built, which uses the threads itself
-                block.index_of(part)
-            narrow, wide, bias = map(
-                device.upload_joined, zip(*parallel(read, block.parts), strict=True)
-            )
+            # Reading checks the stored checksums, which the threads can share.
+            arrays = parallel(read, [(part, block.index_of(part)) for part in block.parts])
+            narrow, wide, bias = map(device.upload_joined, zip(*arrays, strict=True))
             shape = (-(-len(block) // TILE_ROWS), narrow_bytes // 16, TILE_ROWS, 16)
             tiles = device.empty(shape, np.uint8)
             device.launch("sketch.tile_rows", tiles.size // 16, narrow, len(block), shape[1], tiles)

@@ -186,18 +186,18 @@ class _Tuner:
 
     def fits(self, shape: SketchShape, counts: list[int], mates: _Mates) -> list[_Fit]:
         """The rule for each number of queries. A shape with ballast is stage one's."""
-        scoring, hits, reach = self.scoring, mates.hits, max(map(self.lag, counts))
-        queries = self.backend.sketch(mates.probes, shape, np.arange(-reach, reach + 1), True)
+        scoring, hits, max_lag = self.scoring, mates.hits, max(map(self.lag, counts))
+        queries = self.backend.sketch(mates.probes, shape, np.arange(-max_lag, max_lag + 1), True)
         rows = self.backend.sketch(mates.rows, shape, np.zeros(1, np.int64), False)
         row_weights = self.weights[shape.levels(mates.rows.valid_bits, rows.seen[:, 0])]
-        correlation = np.array([self.correlations(lag).mean() for lag in range(reach + 1)])
+        correlation = np.array([self.correlations(lag).mean() for lag in range(max_lag + 1)])
         misses = MISS_SHARES[0 if shape.ballast else 1] * (1 - self.recall)
         shared = hits.valid / self.geometry.bits
         true_overlap = np.sqrt(shared) if scoring.normalised else shared
         fits = []
         for count in counts:
             offset = offsets(scoring, count)[hits.shift + scoring.max_shift]
-            nearest = np.arange(len(hits)), offset + reach
+            nearest = np.arange(len(hits)), offset + max_lag
             differing = (queries.bits[nearest] ^ rows.bits[:, 0])[:, : shape.sampled // 8]
             agreement = shape.sampled - 2 * count_bits(differing)
             whole = (hits.valid - 2 * hits.differing) / self.geometry.bits
