@@ -20,7 +20,7 @@ from gpuiris.gallery import Gallery
 from gpuiris.linkage.findings import Findings
 from gpuiris.linkage.marks import carried_forward
 from gpuiris.linkage.rule import DEFAULT_RULE, Rule
-from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.linkage.run_folder import DEDUP_TABLES, RunFolder
 from gpuiris.linkage.run_results import summary_of, write_results
 from gpuiris.search import recall
 from gpuiris.search.checkpoint import Checkpoint
@@ -96,7 +96,8 @@ class Run:
     def execute(self) -> Deduplication:
         started, output = time.perf_counter(), self.output
         table_writer(".parquet" if self.parquet else ".csv")  # fails now if pyarrow is missing
-        with output.claimed(self.resume or self.overwrite) if output else nullcontext():
+        may_replace = self.resume or self.overwrite
+        with output.claimed(DEDUP_TABLES, may_replace) if output else nullcontext():
             checkpoint = output.checkpoint(self.gallery) if output and self.resume else None
             setup, checkpoint = self._resumed(checkpoint) if checkpoint else self._started()
             setup, summary = self._search(setup, checkpoint)

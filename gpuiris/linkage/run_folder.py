@@ -3,59 +3,79 @@
 import csv
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpuiris.core.errors import InputError, OutputError
+from gpuiris.core.errors import DamagedFileError, InputError, OutputError
 from gpuiris.core.files import LOCK, PARTIAL, locked, make_folder
 from gpuiris.core.records import texts
 from gpuiris.core.templates import Array
 from gpuiris.formats.outputs import refuse_inside_gallery
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.stored_file import StoredFile
 from gpuiris.linkage.marks import from_format_1
 from gpuiris.linkage.review.writer import review_files
-from gpuiris.search.checkpoint import COVERAGE, RECORD, Checkpoint
+from gpuiris.search.checkpoint import RECORD, START_AFRESH, Checkpoint
 
 FORMAT_1_TABLES = ("pairs", "duplicates", "clusters", "conflicts", "status")
-TABLES = (*FORMAT_1_TABLES, "doubtful", "subjects", "decisions")
+DEDUP_TABLES = (*FORMAT_1_TABLES, "doubtful", "subjects")
+ADMIT_TABLES = ("decisions", "duplicates", "doubtful", "status")
 
 
 class RunFolder:
+    """No file in it is ever replaced or deleted that a run of ours did not write."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.state = path / "checkpoint"
         self.scratch = self.state / "scratch"
         self.summary = path / "summary.json"
 
-    def _results(self) -> list[Path]:
-        """The summary comes first, as it is what shows a run to be complete."""
-        tables = [self.path / f"{name}{end}" for name in TABLES for end in (".csv", ".parquet")]
-        return [self.summary, *review_files(self.path), *tables]
+    def held_tables(self) -> tuple[str, ...] | None:
+        """The names of the tables of the run that the folder holds; None if it holds no run."""
+        if not (self.state / RECORD).exists():
+            return None
+        with suppress(DamagedFileError):
+            note = StoredFile(self.state / RECORD, START_AFRESH).note
+            if note["format"] == 1:
+                return FORMAT_1_TABLES
+            if "admission" in note["record"]:
+                return ADMIT_TABLES
+        return DEDUP_TABLES
+
+    def _table_files(self, tables: Iterable[str]) -> list[Path]:
+        return [self.path / f"{name}{end}" for name in tables for end in (".csv", ".parquet")]
 
     def withdraw_results(self) -> None:
-        for path in [*self._results(), *self.path.glob(f".*{PARTIAL}")]:
+        """The summary goes first, as it is what shows a run to be complete."""
+        tables = self._table_files(self.held_tables() or ())
+        drafts = self.path.glob(f".*{PARTIAL}")
+        for path in [self.summary, *review_files(self.path), *tables, *drafts]:
             path.unlink(missing_ok=True)
 
     @contextmanager
-    def claimed(self, may_replace: bool) -> Iterator[None]:
-        """Be the only writer. No file is ever replaced that a run of ours did not write."""
+    def claimed(self, tables: tuple[str, ...], may_replace: bool) -> Iterator[None]:
+        """Be the only writer, for a run with these `tables`."""
         folder = self.path
         refuse_inside_gallery(folder)
         if folder.exists() and not folder.is_dir():
             raise OutputError(f"{folder} is a file. Name a folder for the run.")
-        if (self.state / RECORD).exists():
-            if not may_replace:
-                raise OutputError(
-                    f"{folder} holds a run. Pass --resume to go on, or --overwrite to replace it."
-                )
-            self._refuse_newer_names()
-        elif taken := [path for path in self._results() if path.exists()]:
+        held = self.held_tables()
+        if held and not may_replace:
             raise OutputError(
-                f"{taken[0]} exists and is not from a run of gpuiris. Choose another folder."
+                f"{folder} holds a run. Pass --resume to go on, or --overwrite to replace it."
+            )
+        needed = self._table_files(name for name in tables if name not in (held or ()))
+        if not held:
+            needed += [self.summary, *review_files(folder)]
+        for taken in filter(Path.exists, needed):
+            raise OutputError(
+                f"{taken} exists and is not from a run of gpuiris. Move it, or choose another "
+                "folder."
             )
         made = not folder.exists()
         make_folder(folder)
@@ -65,15 +85,6 @@ class RunFolder:
         finally:
             if made and {path.name for path in folder.iterdir()} <= {LOCK}:
                 shutil.rmtree(folder)
-
-    def _refuse_newer_names(self) -> None:
-        """A run of format 1 had fewer tables, so a file with a newer table's name is the user's."""
-        if not (self.state / COVERAGE).exists():
-            for path in self._results():
-                if path.stem in set(TABLES) - set(FORMAT_1_TABLES) and path.exists():
-                    raise OutputError(
-                        f"{path} is not from the run, which needs that name. Move it."
-                    )
 
     def read_summary(self) -> dict[str, Any] | None:
         try:

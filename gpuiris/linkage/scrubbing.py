@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuiris.core.errors import InputError
 from gpuiris.core.extras import require
-from gpuiris.core.files import locked, write_json
+from gpuiris.core.files import write_json
 from gpuiris.core.progress import log
 from gpuiris.core.scores import Hits
 from gpuiris.formats.sheets import read_sheet
@@ -30,7 +30,7 @@ from gpuiris.linkage.admission.results import AdmissionResults
 from gpuiris.linkage.erased import LABEL_COLUMNS, Erased
 from gpuiris.linkage.findings import Findings
 from gpuiris.linkage.run import current_rule, rule_record
-from gpuiris.linkage.run_folder import TABLES, RunFolder
+from gpuiris.linkage.run_folder import ADMIT_TABLES, DEDUP_TABLES, RunFolder
 from gpuiris.linkage.run_results import summary_of, write_results
 from gpuiris.search.checkpoint import ADMISSION, Checkpoint
 from gpuiris.search.coverage import touching
@@ -50,9 +50,10 @@ def claim_for_scrubbing(path: Path, gallery: Gallery) -> AbstractContextManager[
         raise InputError(
             f"{path} is not a run's folder, or the hits of `identify`. Nothing was removed."
         )
-    if "admission" not in checkpoint.record:
-        gallery.as_of(tuple(checkpoint.record["stamp"]))  # refuses another gallery's run
-    return locked(path)
+    if "admission" in checkpoint.record:
+        return RunFolder(path).claimed(ADMIT_TABLES, may_replace=True)
+    gallery.as_of(tuple(checkpoint.record["stamp"]))  # refuses another gallery's run
+    return RunFolder(path).claimed(DEDUP_TABLES, may_replace=True)
 
 
 def _read_table(path: Path) -> Table:
@@ -136,8 +137,9 @@ def _scrub_run(folder: RunFolder, gallery: Gallery, erased: Erased) -> None:
 
 def _saved_marks(folder: Path) -> Iterator[tuple[Path, Table]]:
     """The tables of marks that reviewers have saved in a run's folder."""
+    ours = RunFolder(folder).held_tables() or ()
     for path in folder.rglob("*.csv"):
-        if path.parent == folder and path.stem in TABLES:
+        if path.parent == folder and path.stem in ours:
             continue
         try:
             rows = [row for _, row in read_sheet(path, MARK_COLUMNS)]

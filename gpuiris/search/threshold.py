@@ -112,8 +112,8 @@ class Threshold:
             return self
         if fpir is None:
             return replace(self, calibration=calibration)
-        value = min(self.value, calibration.threshold(fpir / max(size, 1)))
-        return Threshold(value, calibration, fpir, size)
+        derived = Threshold.derive(calibration, size, Settings(fpir=fpir), "the gallery")
+        return replace(derived, value=min(self.value, derived.value))
 
     def tightened(self, measured: Tail, gallery: Gallery, scoring: Scoring) -> "Threshold":
         """With a tail that has been measured, which the gallery keeps for later searches too."""

@@ -14,7 +14,7 @@ import pytest
 from helpers import killed, people, rows_of
 
 import gpuiris
-from gpuiris.core.errors import GalleryError
+from gpuiris.core.errors import GalleryError, OutputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -63,6 +63,21 @@ def test_marks_last_through_changes_and_nightly_runs():
     assert cleared in accused(unmarked) - accused(tuesday)
     assert {"s0-000001", "s0-000002"} <= set(tuesday.clusters.subject)
     assert list(tuesday.pairs) == list(unmarked.pairs) and len(tuesday.status) == 247
+
+
+def test_a_users_file_with_the_name_of_a_newer_table_is_kept():
+    Path("marked/subjects.csv").write_text("mine")
+    with pytest.raises(OutputError, match="Move it"):
+        gpuiris.dedup("gallery", "marked", overwrite=True)
+    assert Path("marked/subjects.csv").read_text() == "mine"
+
+
+def test_a_stored_missing_value_is_no_subject(monkeypatch):
+    monkeypatch.setattr("gpuiris.core.missing._MISSING", {"s0-000001"})
+    monkeypatch.setattr("gpuiris.core.missing._FIRST_BYTES", list(b"s"))
+    for _ in range(2):  # as format 1 stored it, and after its segment has been written again
+        assert gpuiris.Gallery("gallery").labels(np.arange(4, 8)).subjects.tolist() == [b""] * 4
+        gpuiris.enroll("gallery", MORE["codes"], allow_mismatch=True)
 
 
 def test_a_record_that_the_run_never_saw_is_searched_when_it_returns():

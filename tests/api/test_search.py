@@ -224,7 +224,7 @@ def test_nothing_is_overwritten_but_a_commands_own_results(here):
     gpuiris.enroll("g", "p.npz")
     gpuiris.dedup("g", "run")
     gpuiris.identify("g", "p.npz", output="h.csv")
-    Path("run/marks.csv").write_text("mine")
+    Path("run/decisions.csv").write_text("mine")
     Path("theirs").mkdir()
     Path("theirs/status.csv").write_text("theirs")
     before = contents(".")
@@ -249,7 +249,7 @@ def test_nothing_is_overwritten_but_a_commands_own_results(here):
         gpuiris.dedup("g", "run", overwrite=True, threshold=2)
     assert contents(".") == before
     gpuiris.dedup("g", "run", overwrite=True, threshold=0.45)
-    assert len(rows_of("run/pairs.csv")) > 10 and Path("run/marks.csv").read_text() == "mine"
+    assert len(rows_of("run/pairs.csv")) > 10 and Path("run/decisions.csv").read_text() == "mine"
 
 
 @pytest.mark.parametrize(

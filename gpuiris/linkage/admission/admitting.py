@@ -28,7 +28,7 @@ from gpuiris.linkage.admission.matching import find_matches
 from gpuiris.linkage.admission.results import AdmissionResults
 from gpuiris.linkage.decisions import DECISIONS
 from gpuiris.linkage.probe_matches import faults_of
-from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.linkage.run_folder import ADMIT_TABLES, RunFolder
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.probes import Probes
 from gpuiris.search.settings import Settings
@@ -115,7 +115,7 @@ class Admitting:
             with tempfile.TemporaryDirectory(prefix="gpuiris-") as folder:
                 yield Path(folder)
             return
-        with output.claimed(may_replace=True):
+        with output.claimed(ADMIT_TABLES, may_replace=True):
             held = Checkpoint.load(output.state)
             if held and held.record.get("admission") != digest and not self.overwrite:
                 raise OutputError(

@@ -20,7 +20,7 @@ from gpuiris.linkage.erased import Erased
 from gpuiris.linkage.marks import DIFFERENT
 from gpuiris.linkage.review.content import PairsPiece, ReviewContent
 from gpuiris.linkage.review.writer import write_review
-from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.linkage.run_folder import ADMIT_TABLES, RunFolder
 from gpuiris.search.checkpoint import ADMISSION
 
 TABLES = ("decisions", "status", "pairs", "records")
@@ -69,7 +69,7 @@ class AdmissionResults:
         folder.withdraw_results()
         make_folder(folder.state)
         self._store(folder.state / ADMISSION)
-        for name in ("decisions", "duplicates", "doubtful", "status"):
+        for name in ADMIT_TABLES:
             write_csv(folder.path / f"{name}.csv", [getattr(self, name)])
         piece = PairsPiece(
             self.pairs, lambda rows: (self.pictures[rows, 0], self.pictures[rows, 1])
