@@ -93,6 +93,13 @@ def small_segments(monkeypatch):
 
 
 @pytest.fixture
+def small_calibration(monkeypatch):
+    """For tests that make many galleries, and are not about the default threshold."""
+    monkeypatch.setattr("gpuiris.search.calibration.EYES", 96)
+    monkeypatch.setattr("gpuiris.search.calibration.COMPARISONS", 10_000)
+
+
+@pytest.fixture
 def short_timings(monkeypatch):
     """`evaluate` times a few probes, once, on small galleries."""
     monkeypatch.setattr("gpuiris.evaluation.workload.MAX_RUNS", 1)

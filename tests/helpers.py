@@ -121,11 +121,11 @@ def killed(action, moment):
         def count(frame, event, function):
             if event != "c_call" or function.__name__ not in names:
                 return
-            owner = function.__self__
-            if isinstance(owner, str | io.StringIO):
+            receiver = function.__self__
+            if isinstance(receiver, str | io.StringIO):
                 return
             # Most lines of a table go no further than its buffer.
-            if isinstance(owner, io.TextIOWrapper) and next(lines) % 50:
+            if isinstance(receiver, io.TextIOWrapper) and next(lines) % 50:
                 return
             if next(calls) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -42,11 +42,14 @@ def test_importing_is_light():
 def test_imports_point_down():
     height = {name: number for number, layer in enumerate(LAYERS) for name in layer}
     for path in (ROOT / "gpuiris").rglob("*.py"):
-        own = path.relative_to(ROOT / "gpuiris").parts[0].removesuffix(".py")
+        layer_name = path.relative_to(ROOT / "gpuiris").parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "gpuiris":
                 other = f"{node.module}.__init__".split(".")[1]
-                assert other == own or height[other] < height[own], (path, node.module)
+                assert other == layer_name or height[other] < height[layer_name], (
+                    path,
+                    node.module,
+                )
 
 
 def test_installed_outside_the_checkout_from_a_wheel_and_from_git(here):

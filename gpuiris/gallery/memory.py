@@ -37,9 +37,9 @@ def map_file(descriptor: int, size: int) -> Array:
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     # The size is part of a ctypes type, and each type is kept for good. So sizes are rounded up.
-    owner = (ctypes.c_uint8 * (1 << size.bit_length())).from_address(address)
-    weakref.finalize(owner, _libc.munmap, address, size).atexit = False
-    return np.frombuffer(memoryview(owner).toreadonly(), np.uint8, size)
+    buffer = (ctypes.c_uint8 * (1 << size.bit_length())).from_address(address)
+    weakref.finalize(buffer, _libc.munmap, address, size).atexit = False
+    return np.frombuffer(memoryview(buffer).toreadonly(), np.uint8, size)
 
 
 def blank_memory(size: int) -> Array:

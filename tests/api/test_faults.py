@@ -27,13 +27,18 @@ from helpers import (
 import gpuiris
 from gpuiris.core.errors import DamagedFileError, GalleryError, InputError, OutputError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning"),
+    pytest.mark.usefixtures("small_calibration"),
+]
 
 ARRAYS = people(900, duplicates=0.2)
 PROBES = part(people(900, visit=1), slice(None, None, 3))
+FEW_PROBES = part(PROBES, [1, 50, 99, 150])  # two are of records that a change removes
 
 
 def moments(stride):
+    """Rising moments for a kill, at random gaps of up to `stride`."""
     return itertools.accumulate(np.random.default_rng(0).integers(1, stride + 1, 10_000), initial=0)
 
 
@@ -42,7 +47,7 @@ def state(path):
         count = gpuiris.info(path, verify=True)["templates"]
     except GalleryError as error:
         return "is not a gallery" in str(error) or error
-    return count, list(gpuiris.identify(path, PROBES, threshold=0.3, method="bloom").hits)
+    return count, list(gpuiris.identify(path, FEW_PROBES, threshold=0.3, method="bloom").hits)
 
 
 CHANGES = {
@@ -200,12 +205,12 @@ def test_readers_beside_a_live_writer_see_whole_snapshots(here, small_segments):
     arrays = people(2400, duplicates=0)
     gpuiris.enroll("g", part(arrays, slice(100)))
     probes = part(arrays, slice(0, None, 25))
-    turns, give_turn = os.pipe()
+    may_write, let_write = os.pipe()
     if not (writer := os.fork()):
         try:
-            os.close(give_turn)
+            os.close(let_write)
             for first in range(100, 2400, 100):
-                os.read(turns, 1)  # each change starts as a search does
+                os.read(may_write, 1)  # each change starts as a search does
                 gpuiris.enroll("g", part(arrays, slice(first, first + 100)))
                 gpuiris.remove("g", arrays["ids"][[first - 100, first - 50]])
         except BaseException:
@@ -214,7 +219,7 @@ def test_readers_beside_a_live_writer_see_whole_snapshots(here, small_segments):
             os._exit(0)
     sizes = set()
     while not os.waitpid(writer, os.WNOHANG)[0]:
-        os.write(give_turn, b".")
+        os.write(let_write, b".")
         status = gpuiris.identify("g", probes, threshold=0.2, method="bloom").status.status
         # Of each append's four probes, the second and fourth stay, and the others go together.
         found = (status == "match").reshape(24, 4)

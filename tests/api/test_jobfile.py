@@ -8,6 +8,8 @@ from helpers import people
 import gpuiris
 from gpuiris.core.errors import InputError
 
+pytestmark = pytest.mark.usefixtures("small_calibration")
+
 ENROL = '[[step]]\ncommand = "enroll"\ngallery = "g"\ninputs = "t.npz"\n'
 DEDUP = '[[step]]\ncommand = "dedup"\ngallery = "g"\n'
 

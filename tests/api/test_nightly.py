@@ -12,6 +12,8 @@ import gpuiris
 from gpuiris.core.errors import InputError
 from gpuiris.search.checkpoint import Checkpoint
 
+pytestmark = pytest.mark.usefixtures("small_calibration")
+
 ARRAYS = people(400, captures=2, duplicates=0.2)
 
 

@@ -12,7 +12,10 @@ import gpuiris
 from gpuiris.core.errors import GalleryError
 from gpuiris.search.checkpoint import Checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning"),
+    pytest.mark.usefixtures("small_calibration"),
+]
 
 POOL = people(400, captures=2, duplicates=0.5, rows=8)
 # Shuffled within stretches, so that a subject's captures and its duplicate come at different times.
@@ -145,7 +148,6 @@ class Registry:
 def test_a_registrys_life(seed, here, monkeypatch):
     monkeypatch.setattr("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", 32)
     monkeypatch.setattr("gpuiris.search.checkpoint.SAVE_SECONDS", 0)
-    monkeypatch.setattr("gpuiris.search.calibration.COMPARISONS", 1000)
     registry = Registry(here, seed)
     steps = [registry.enrol, registry.remove, registry.nightly_run] * 2
     steps += [registry.back_up, registry.restore_whole, registry.restore_in_part, registry.mark]

@@ -16,7 +16,10 @@ from helpers import killed, people, rows_of
 import gpuiris
 from gpuiris.core.errors import GalleryError, OutputError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning"),
+    pytest.mark.usefixtures("small_calibration"),
+]
 
 FIXTURE = Path(__file__).with_name("format-1")
 TABLES = ("pairs", "duplicates", "clusters", "conflicts", "status")

@@ -11,6 +11,8 @@ from helpers import cli, contents, pair_set, part, people, rows_of, tables
 import gpuiris
 from gpuiris.core.errors import InputError, OutputError
 
+pytestmark = pytest.mark.usefixtures("small_calibration")
+
 
 @pytest.fixture
 def tied(here, small_segments):
@@ -18,8 +20,8 @@ def tied(here, small_segments):
     arrays = people(280, rows=2, columns=24, captures=2)
     arrays["codes"][[30, 100, 270]] = arrays["codes"][5]
     arrays["masks"][[5, 30, 100, 270, 7, 260, 261]] = True
-    for row, turn in ((7, 0), (260, 2), (261, 2)):
-        arrays["codes"][row] = np.roll(np.arange(24) // 2 % 2, turn)
+    for row, shift in ((7, 0), (260, 2), (261, 2)):
+        arrays["codes"][row] = np.roll(np.arange(24) // 2 % 2, shift)
     gpuiris.enroll("g", arrays)
     return arrays
 
@@ -32,9 +34,9 @@ def test_identify_is_the_oracle(score, top, tied):
     scored = oracle.all_pairs(*bits, 3, normalised)
     expected = []
     for probe in range(12):
-        own = [(row, *result) for (p, row), result in scored.items() if p == probe]
-        own.sort(key=lambda hit: -oracle.closeness(hit[1], hit[2], 48, normalised))
-        for rank, (row, d, n, shift) in enumerate(own[:top], 1):
+        ranked = [(row, *result) for (p, row), result in scored.items() if p == probe]
+        ranked.sort(key=lambda hit: -oracle.closeness(hit[1], hit[2], 48, normalised))
+        for rank, (row, d, n, shift) in enumerate(ranked[:top], 1):
             match = oracle.is_match(d, n, 48, normalised, 0.25)
             value = 0.5 - (0.5 - d / n) * (n / 48) ** 0.5 if normalised else d / n
             if top or match:
@@ -101,7 +103,7 @@ def test_no_probes_and_a_gallery_of_one(method, here):
 def _cast(*records):
     """Records (id, subject, eye, true eye), each a fresh capture."""
     captures = people(2 * 20 * 6, captures=20, rows=20, columns=512, duplicates=0, seed=3)
-    rows = [20 * true + place for place, (*_, true) in enumerate(records)]
+    rows = [20 * true + capture for capture, (*_, true) in enumerate(records)]
     ids, subjects, eyes, _ = map(np.array, zip(*records, strict=True))
     return part(captures, rows) | {"ids": ids, "subjects": subjects, "eyes": eyes}
 

@@ -10,6 +10,8 @@ from helpers import contents, part, people, rows_of, tables, write_marks
 import gpuiris
 from gpuiris.core.errors import InputError
 
+pytestmark = pytest.mark.usefixtures("small_calibration")
+
 ARRAYS = people(200, captures=2, duplicates=0.2)
 AGAIN = people(200, captures=2, duplicates=0.2, visit=1)
 

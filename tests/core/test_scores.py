@@ -15,13 +15,13 @@ def test_merits_order_and_tie_as_exact_scores_do(pair, more_differing, more_vali
     n = min(max(pair[1] + more_valid, 1), 1 << 20)
     other = min(max(pair[0] + more_differing, 0), n), n
     rank_keys = Scoring(Geometry(1024, 1024), 0, normalised).rank_key(*np.array([pair, other]).T)
-    a, b = (oracle.closeness(*own, 1 << 20, normalised) for own in (pair, other))
+    a, b = (oracle.closeness(*counts, 1 << 20, normalised) for counts in (pair, other))
     assert np.sign(rank_keys[0] - rank_keys[1]) == (a > b) - (a < b)
 
 
 @pytest.mark.parametrize("normalised", [True, False])
 @pytest.mark.parametrize("threshold", [0, 0.1, 0.3, 0.29999999999999993, 1 / 3, 0.35, 0.5, 0.7, 1])
-def test_the_bar_is_the_threshold_exactly(threshold, normalised):
+def test_the_min_key_is_the_threshold_exactly(threshold, normalised):
     scoring = Scoring(Geometry(4, 25), 0, normalised)
     valid, differing = np.tril_indices(101)
     valid, differing = valid[1:], differing[1:]

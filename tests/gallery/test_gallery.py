@@ -14,6 +14,8 @@ import gpuiris
 from gpuiris.core.errors import DamagedFileError, GalleryError, InputError, OutputError
 from gpuiris.gallery.writer import writing
 
+pytestmark = pytest.mark.usefixtures("small_calibration")
+
 ARRAYS = people(700)
 PROBES = part(people(700, visit=1), slice(None, None, 20))
 
@@ -106,14 +108,14 @@ def test_a_flipped_byte_cannot_change_a_result(pattern, gallery):
     path = min(Path("g").glob(pattern))
     whole, found = path.read_bytes(), 0
     # The metadata lies at the front, the arrays after it, and the checksums at the end.
-    places = [
+    offsets = [
         *random.integers(min(2500, len(whole)), size=25),
         *random.integers(len(whole), size=12),
         -1,
     ]
-    for place in places:
+    for offset in offsets:
         damaged = bytearray(whole)
-        damaged[place] ^= 1 << random.integers(8)
+        damaged[offset] ^= 1 << random.integers(8)
         path.write_bytes(damaged)
         try:
             assert results() == expected

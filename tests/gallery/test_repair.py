@@ -10,6 +10,8 @@ from helpers import cli, contents, part, people
 import gpuiris
 from gpuiris.core.errors import GalleryError
 
+pytestmark = pytest.mark.usefixtures("small_calibration")
+
 ARRAYS = people(600)
 IDS = ARRAYS["ids"]
 

@@ -13,6 +13,8 @@ import gpuiris
 from gpuiris.core.errors import DamagedFileError, GalleryError
 from gpuiris.gallery import memory, stored_file
 
+pytestmark = pytest.mark.usefixtures("small_calibration")
+
 ARRAYS = people(700)
 PROBES = part(people(700, visit=1), slice(None, None, 20))
 

@@ -54,13 +54,13 @@ def test_few_true_pairs_of_real_eyes_are_doubted(iitd, here):
 
 
 @pytest.fixture(scope="module")
-def strangers():
+def unrelated():
     return people(800, rows=20, columns=512, duplicates=0, seed=2)
 
 
 @pytest.mark.parametrize("kind", ["eyelid", "stripes", "lens", "wide lens"])
-def test_a_doubted_pair_is_kept_but_accuses_and_clears_nobody(kind, strangers, here):
-    arrays = spoiled(strangers, kind, np.arange(100, 140))
+def test_a_doubted_pair_is_kept_but_accuses_and_clears_nobody(kind, unrelated, here):
+    arrays = spoiled(unrelated, kind, np.arange(100, 140))
     gpuiris.enroll("g", arrays)
     result = gpuiris.dedup("g", "run")
     assert len(result.pairs) > 700 and (result.pairs.doubt != "").all()
@@ -72,7 +72,7 @@ def test_a_doubted_pair_is_kept_but_accuses_and_clears_nobody(kind, strangers, h
 
     newcomers = people(5, rows=20, columns=512, seed=9)
     for name in ("codes", "masks"):
-        newcomers[name][0] = strangers[name][0]
+        newcomers[name][0] = unrelated[name][0]
     probes = spoiled(newcomers, kind, np.arange(1, 5))
     for top in (None, 1):
         found = gpuiris.identify("g", probes, top=top, allow_mismatch=True)
@@ -80,9 +80,9 @@ def test_a_doubted_pair_is_kept_but_accuses_and_clears_nobody(kind, strangers, h
         assert ((found.hits.doubt != "") == (found.hits.probe_id != probes["ids"][0])).all()
 
 
-def test_a_blurred_capture_of_an_enrolled_eye_is_not_cleared(strangers, here):
-    gpuiris.enroll("g", strangers)
-    probes = spoiled(part(strangers, slice(60)), "blur", np.arange(20))
+def test_a_blurred_capture_of_an_enrolled_eye_is_not_cleared(unrelated, here):
+    gpuiris.enroll("g", unrelated)
+    probes = spoiled(part(unrelated, slice(60)), "blur", np.arange(20))
     status = gpuiris.identify("g", probes).status.status
     assert "no_match" not in status and "inconclusive" in status[:20]
 

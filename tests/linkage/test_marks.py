@@ -8,6 +8,8 @@ from helpers import part, people, write_marks
 import gpuiris
 from gpuiris.core.errors import InputError
 
+pytestmark = pytest.mark.usefixtures("small_calibration")
+
 ARRAYS = people(120, duplicates=0.2)
 
 

@@ -13,6 +13,8 @@ from gpuiris.search.runners import LocalRunner, find_pairs
 from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import Outcome, ProbeRange, ranges_of_records, search_segments
 
+pytestmark = pytest.mark.usefixtures("small_calibration")
+
 
 @pytest.mark.parametrize("method", methods.METHODS)
 def test_the_parts_of_a_batch_find_what_the_whole_does(method, here):

@@ -38,9 +38,9 @@ def _spanning_forest(links: Array) -> Array:
 
     links = links[np.argsort(links["cost"], kind="stable")]
     members, ends = np.unique([links["a"], links["b"]], return_inverse=True)
-    low, high = np.sort(ends.reshape(2, -1), axis=0)
+    low, high = np.sort(ends.reshape(2, -1), axis=0).astype(np.int32)  # for older SciPy
     # A sparse matrix would add up a repeated link. Its weights are ranks, which name the links.
-    _, ranks = np.unique(low * len(members) + high, return_index=True)
+    _, ranks = np.unique(low.astype(np.int64) * len(members) + high, return_index=True)
     graph = coo_array((ranks + 1.0, (low[ranks], high[ranks])), (len(members),) * 2)
     forest: Array = links[np.sort(minimum_spanning_tree(graph).data.astype(np.int64)) - 1]
     return forest
