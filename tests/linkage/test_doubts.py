@@ -3,31 +3,11 @@
 import numpy as np
 import pytest
 from helpers import TWICE, part, people, real_eyes, rows_of
-from scipy.ndimage import gaussian_filter1d
 
 import gpuiris
+from bench.doubts import SHARES, spoiled
 
-KINDS = ("eyelid", "spot", "stripes", "lens", "wide lens", "blur", "no mask")
-
-
-def spoiled(arrays, kind, rows):
-    """A copy in which these rows share an artefact that their masks do not show."""
-    codes, masks = arrays["codes"].copy(), arrays["masks"].copy()
-    _, height, width = codes.shape
-    if kind in ("eyelid", "spot"):
-        flat = slice(width // 10, int(width * (0.39 if kind == "eyelid" else 0.28)))
-        codes[rows, :, flat], masks[rows, :, flat] = False, True
-    if kind in ("lens", "wide lens"):
-        printed = slice(height // 2 if kind == "lens" else 3 * height // 10, None)
-        codes[rows, printed] = np.roll(arrays["codes"][0, printed], width // 3, axis=-1)
-    if kind == "stripes":
-        codes[rows] = np.arange(width) // 16 % 2
-    if kind == "blur":
-        smooth = gaussian_filter1d(codes[rows] - 0.5, 12, axis=2, mode="wrap")
-        codes[rows] = gaussian_filter1d(smooth, 2, axis=1) > 0
-    if kind == "no mask":
-        masks[rows] = True
-    return arrays | {"codes": codes, "masks": masks}
+KINDS = tuple(SHARES)
 
 
 def subject_pairs(table):
