@@ -31,6 +31,8 @@ MAX_ROTATIONS = 48
 COPY_SCORE = 0.40  # the loosest score at which two sampled templates count as one eye
 # Shares of the tail's distance from the impostors' median. The second fades with more eyes.
 MARGIN, FEW_EYES_MARGIN = 0.03, 1.2
+# Unrotated scores count as wider from this ratio on, measured at a quantile no nearer the median.
+WIDER, MAX_SPREAD_LEVEL = 1.3, 0.1
 
 # The gallery is cut into stretches of enrolment numbers, to find those from a noisier sensor.
 STRETCHES, STRETCH_SAMPLE, MIN_STRETCH_SAMPLE = 32, 128, 64
@@ -153,7 +155,15 @@ def _fit_tail(scores: Array, upright: Array, margin: float) -> Tail | None:
     shared_pattern = max(0.0, np.quantile(scores, level) - np.quantile(upright, level))
     slope = (common_score - rare_score) / math.log10(common / rare)
     score = rare_score - shared_pattern - margin * (median - rare_score)
-    return Tail(float(score), rare, float(slope * (1 + margin)))
+    tail = Tail(float(score), rare, float(slope * (1 + margin)))
+    # Where bits mean the same in every code, as an embedding's do, a rotation narrows the scores.
+    spread = median - np.quantile(scores, level)
+    upright_spread = np.median(upright) - np.quantile(upright, level)
+    if level <= MAX_SPREAD_LEVEL and upright_spread > WIDER * spread > 0:
+        wider = float(upright_spread / spread)
+        score = np.median(upright) - wider * (1 + margin) * (median - rare_score)
+        return Tail(min(tail.score, float(score)), rare, wider * tail.slope)
+    return tail
 
 
 def _fit(draw: Draw, backend: Backend, scoring: Scoring, share: float = 1.0) -> Calibration:

@@ -125,6 +125,17 @@ def test_the_threshold_tightens_with_the_fpir_and_copies_alone_give_none(here):
         gpuiris.dedup("alike")
 
 
+def test_codes_that_do_not_rotate(here):
+    """Binary embeddings, whose bits are far from independent, but look so once rotated."""
+    random = np.random.default_rng(0)
+    projection, features = random.normal(size=(300, 2048)), random.normal(size=(1000, 300))
+    recaptured = features[:500] + 0.5 * random.normal(size=(500, 300))
+    gpuiris.enroll("g", (features @ projection > 0).reshape(-1, 8, 256))
+    probes = (recaptured @ projection > 0).reshape(-1, 8, 256)
+    hits = gpuiris.identify("g", probes, max_shift=0).hits
+    assert hits.probe_id.tolist() == hits.gallery_id.tolist() and len(hits) == 500
+
+
 def test_the_predicted_false_pairs_bound_those_that_are_counted(here):
     gpuiris.enroll("g", people(2000, duplicates=0))
     for fpir in (0.1, 1):
