@@ -63,7 +63,9 @@ GIVEN = {
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "console|python")], ids=lambda page: page.stem
 )
-def test_commands_and_programs_run_in_order(page, here):
+def test_commands_and_programs_run_in_order(page, here, short_timings, monkeypatch):
+    monkeypatch.setattr("gpuiris.evaluation.planning.TRIAL_SECONDS", 0.01)
+    monkeypatch.setattr("gpuiris.evaluation.planning.TRIAL_BITS", 1 << 25)
     GIVEN.get(page.stem, list)()
     for language, text in blocks(page, "console|python"):
         if language == "python":

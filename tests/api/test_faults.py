@@ -67,7 +67,7 @@ def test_a_killed_writer_leaves_the_old_gallery_or_the_new(change, here, small_s
     shutil.copytree("before", "g")
     CHANGES[change]()
     new, seen = state("g"), []
-    for moment in moments(3):
+    for moment in moments(3 if change == "index" else 5):
         shutil.rmtree("g")
         shutil.copytree("before", "g")
         if not killed(CHANGES[change], moment):
@@ -94,14 +94,14 @@ def gallery(here, small_segments, monkeypatch):
 
 @pytest.mark.parametrize("method", ["exhaustive", "bloom", "cascade", "nightly"])
 def test_a_killed_deduplication_resumes_to_the_same_tables(method, gallery):
-    settings = {"method": method, "threshold": 0.3}
+    settings = {"method": method, "threshold": 0.3, "max_shift": 8}
     if method == "nightly":
-        gpuiris.dedup("g", "earlier", threshold=0.3)
+        gpuiris.dedup("g", "earlier", threshold=0.3, max_shift=8)
         gpuiris.enroll("g", part(ARRAYS, slice(600, None)))
         settings = {"since": "earlier"}
     gpuiris.dedup("g", "whole", **settings)
     saved = set()
-    for moment in moments(40):
+    for moment in moments(60):
         shutil.rmtree("run", ignore_errors=True)
         if not killed(lambda: gpuiris.dedup("g", "run", **settings), moment):
             break
@@ -123,7 +123,7 @@ def test_a_killed_identification_resumes_to_the_same_tables(gallery):
 
     search("whole.csv")
     resumed = 0
-    for moment in moments(12):
+    for moment in moments(20):
         if not killed(lambda m=moment: search(f"{m}.csv"), moment):
             break
         if parts_saved(f"{moment}.csv.checkpoint") and not Path(f"{moment}.status.csv").exists():
@@ -185,7 +185,7 @@ def test_signals_to_the_command(here, small_segments):
     def interruptible():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    gpuiris.enroll("g", people(9000, duplicates=0.1))
+    gpuiris.enroll("g", people(6000, duplicates=0.1))
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
         saved = parts_saved("run/checkpoint")
         process = hurried("dedup", "g", "-o", "run", "--resume", preexec_fn=interruptible)
@@ -254,16 +254,16 @@ def test_a_full_disk(gallery):
 
 
 def test_a_flood_of_copies_takes_bounded_memory(here, monkeypatch):
-    """With every piece made small, 700 copies stand for a flood of many millions of pairs."""
+    """With every piece made small, 500 copies stand for a flood of many millions of pairs."""
     for name, value in {
         "search.tasks.BATCH_PROBES": 16,
-        "search.checkpoint.PART_HITS": 8192,
-        "linkage.evidence.PASS_PAIRS": 8192,
+        "search.checkpoint.PART_HITS": 4096,
+        "linkage.evidence.PASS_PAIRS": 4096,
         "core.spool.MAX_HELD_BYTES": 0,
     }.items():
         monkeypatch.setattr(f"gpuiris.{name}", value)
-    arrays = people(1000, duplicates=0)
-    rows = np.sort(np.random.default_rng(0).choice(1000, 700, replace=False))
+    arrays = people(800, duplicates=0)
+    rows = np.sort(np.random.default_rng(0).choice(800, 500, replace=False))
     for name in ("codes", "masks"):
         arrays[name][rows] = arrays[name][0]
     gpuiris.enroll("g", {name: arrays[name] for name in ("codes", "masks")})

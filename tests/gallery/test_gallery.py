@@ -102,7 +102,9 @@ def test_a_newer_format_and_other_peoples_folders_are_left_alone(gallery):
 )
 def test_a_flipped_byte_cannot_change_a_result(pattern, gallery):
     def results():
-        return [search(threshold=None), search(method="bloom"), search(method="cascade")]
+        """Of the searches that read the file."""
+        methods = [name for name in ("bloom", "cascade") if name in pattern or "/" not in pattern]
+        return [search(threshold=None), *(search(method=name) for name in methods)]
 
     expected, random = results(), np.random.default_rng(0)
     path = min(Path("g").glob(pattern))

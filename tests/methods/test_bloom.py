@@ -157,7 +157,9 @@ def test_the_quality_check_is_off_by_default_and_lists_what_it_rejects(here):
     assert f"'{arrays['ids'][1]}': only 50.0% of its bits" in printed and "Enrolled 3" in printed
 
 
-def test_plan_predicts_what_index_builds(here):
+def test_plan_predicts_what_index_builds(here, monkeypatch):
+    monkeypatch.setattr("gpuiris.evaluation.planning.TRIAL_SECONDS", 0.01)
+    monkeypatch.setattr("gpuiris.evaluation.planning.TRIAL_BITS", 1 << 25)
     gpuiris.enroll("g", people(3000, rows=20, columns=512))
     made = gpuiris.plan(3000, sample="g")
     built, forest = gpuiris.index("g", "bloom"), made["forests"][0]
