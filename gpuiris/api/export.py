@@ -29,7 +29,8 @@ def export(gallery: PathLike, output: PathLike, overwrite: bool = False) -> int:
             kept = live[segment.first : segment.first + len(segment)]
             if not segment.valid_bits[kept].all():
                 raise GalleryError("A record was removed during the export. Export again.")
-            yield getattr(segment.templates(), name)[kept]
+            bits = getattr(segment.templates(), name)
+            yield bits if kept.all() else bits[kept]
 
     texts = {"ids": labels.ids, "subjects": labels.subjects, "eyes": EYE_NAMES[labels.eyes]}
     arrays: dict[str, Any] = {name: chunks(name) for name in ("codes", "masks")}

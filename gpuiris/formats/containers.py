@@ -160,4 +160,4 @@ def write_npz(path: Path, count: int, arrays: Mapping[str, Array | Iterable[Arra
                         )
                         header["shape"] = (count, *chunk.shape[1:])
                         np.lib.format.write_array_header_1_0(member, header)
-                    member.write(chunk.tobytes())
+                    member.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)

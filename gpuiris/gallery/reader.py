@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,6 +23,8 @@ from gpuiris.gallery.marks import Mark
 from gpuiris.gallery.segment import OpenFiles, Segment
 from gpuiris.gallery.staging import current_manifest
 from gpuiris.gallery.store import fingerprint
+
+Derived = TypeVar("Derived")
 
 
 def _scatter(parts: list[tuple[Array, Array]], least_type: DTypeLike) -> Array:
@@ -54,6 +56,7 @@ class Gallery:
         self._files = files or OpenFiles(self.path)
         self.index_files = self._files.indexes
         self._segments: dict[int, Segment] = {}
+        self._derived: dict[str, Any] = {}
         self._pinned = manifest is not None
         self._newer: Gallery | None = None
 
@@ -210,6 +213,13 @@ class Gallery:
         return self.templates(self.sample_numbers(count, seed))
 
     # The other files
+
+    def derived(self, name: str, compute: Callable[[], Derived]) -> Derived:
+        """A small value that depends only on this snapshot, kept in memory for its next search."""
+        if name not in self._derived:
+            self._derived[name] = compute()
+        value: Derived = self._derived[name]
+        return value
 
     def remembered(self, kind: str, settings: Any, compute: Callable[[], Any]) -> Any:
         """A JSON value that depends on the gallery's content and `settings`, computed once."""

@@ -58,6 +58,16 @@ def status_counts(named: Array) -> dict[str, int]:
     return {status.decode(): int((named == status).sum()) for status in STATUSES}
 
 
+def _usual_mask(gallery: Gallery) -> tuple[Array, int, float]:
+    """The bits that are usually valid, the count of the others, and a typical record's of them."""
+    sample = gallery.sample(min(SAMPLE, 8 * gallery.geometry.chunk_rows))
+    _, masks = sample.unpack()
+    usual = masks.sum(axis=0, dtype=np.uint16) >= USUAL_SHARE * len(sample)
+    packed = np.packbits(usual, axis=-1)
+    typical = np.median(count_bits(sample.masks & packed)) if len(sample) else 0
+    return packed, int((~usual).sum()), float(typical)
+
+
 class FairChance:
     """Tells whether a template shows enough for its mate to be found.
 
@@ -66,12 +76,10 @@ class FairChance:
 
     def __init__(self, setup: Setup) -> None:
         geometry, threshold = setup.gallery.geometry, setup.goal.threshold
-        sample = setup.gallery.sample(min(SAMPLE, 8 * geometry.chunk_rows))
-        _, masks = sample.unpack()
-        usual = masks.sum(axis=0, dtype=np.uint16) >= USUAL_SHARE * len(sample)
-        self._usual_mask, self._unusual_bits = np.packbits(usual, axis=-1), int((~usual).sum())
-        typical = np.median(count_bits(sample.masks & self._usual_mask)) if len(sample) else 0
-        self.least_bits = max(1.0, FAIR_SHARE * float(typical))
+        self._usual_mask, self._unusual_bits, typical = setup.gallery.derived(
+            "usual mask", lambda: _usual_mask(setup.gallery)
+        )
+        self.least_bits = max(1.0, FAIR_SHARE * typical)
         if setup.goal.scoring.normalised and threshold < 0.5:
             share = ((0.5 - threshold) / (0.5 - FAIR_DISTANCE * threshold)) ** 2
             self.least_bits = max(self.least_bits, share * geometry.bits)

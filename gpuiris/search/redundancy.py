@@ -52,5 +52,8 @@ def redundancy(templates: Templates) -> Array:
 
 
 def typical_redundancy(gallery: Gallery) -> float:
-    sample = gallery.sample(min(TYPICAL_SAMPLE, 8 * gallery.geometry.chunk_rows))
-    return float(np.median(redundancy(sample))) if len(sample) else 1.0
+    def median() -> float:
+        sample = gallery.sample(min(TYPICAL_SAMPLE, 8 * gallery.geometry.chunk_rows))
+        return float(np.median(redundancy(sample))) if len(sample) else 1.0
+
+    return gallery.derived("typical redundancy", median)

@@ -138,7 +138,7 @@ class FitCheck:
         self._trials_left = MAX_TRIALS
         self._is_new = gallery is None or not len(gallery)
         if gallery is not None and not self._is_new and _is_comparable(gallery.geometry):
-            sample = gallery.sample(SAMPLE)
+            sample = gallery.derived("layout sample", lambda: gallery.sample(SAMPLE))
             if len(sample):
                 with _one_blas_thread():
                     bits = sample.codes.tobytes(), sample.masks.tobytes()
