@@ -25,7 +25,7 @@ SHARES = {
     "blur": 0.04,
     "no mask": 0.1,
 }
-SEEDS = (11, 12, 13)  # the tests of doubt were not tuned on these
+SEEDS = (21, 22, 23)  # the tests of doubt were not tuned on these
 
 
 def spoiled(arrays: dict[str, Any], kind: str, rows: Array) -> dict[str, Any]:

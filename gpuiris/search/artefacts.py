@@ -24,6 +24,7 @@ from gpuiris.search.redundancy import redundancy, typical_redundancy
 Fetch: TypeAlias = Callable[[Array], Templates]
 
 SECTORS = 16
+MASK_SAMPLE = 64
 ORDINARY_REDUNDANCY = 1.5  # times the gallery's median; the threshold allows for this much
 EXTREME_REDUNDANCY = 3.0  # beyond this a code is no fair example of an impostor
 
@@ -100,6 +101,12 @@ class Grader:
     def typical(self) -> float:
         return typical_redundancy(self.gallery)
 
+    @cached_property
+    def masks_are_usual(self) -> bool:
+        """Whether most of the gallery's records have a mask that hides something."""
+        sample = self.gallery.sample(MASK_SAMPLE)
+        return 2 * int((sample.valid_bits < sample.geometry.bits).sum()) > len(sample)
+
     def is_extreme(self, templates: Templates) -> Array:
         extreme: Array = redundancy(templates) > EXTREME_REDUNDANCY * self.typical
         return extreme
@@ -120,6 +127,10 @@ class Grader:
         ends = [self._redundancies(hits.probe, probes), self._redundancies(hits.gallery, others)]
         excess = np.sqrt(ends[0] * ends[1]) / (ORDINARY_REDUNDANCY * self.typical)
         unusual = np.minimum(*ends) > ORDINARY_REDUNDANCY * self.typical
+        # Two records that both lack the usual mask are compared on their eyelids too.
+        both_unmasked = hits.valid == self.goal.scoring.geometry.bits
+        if both_unmasked.any() and self.masks_are_usual:
+            unusual |= both_unmasked
         scored = 1 - 2 * self.goal.scoring.score(hits.differing, hits.valid)
         repetitive = (excess > 1) & (scored < needed * np.sqrt(excess))
         grades[repetitive] = Grade.REPETITIVE

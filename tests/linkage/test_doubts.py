@@ -25,6 +25,15 @@ def test_real_eyes_with_every_kind_of_artefact(iitd, here):
     assert accused >= TWICE and len(accused - TWICE) <= 2 and len(result.doubtful) > 2000
 
 
+def test_real_eyes_of_which_a_tenth_have_lost_their_masks(iitd, here):
+    arrays = real_eyes(iitd)
+    count = len(arrays["ids"])
+    rows = np.random.default_rng(11).choice(count, count // 10, replace=False)
+    gpuiris.enroll("g", spoiled(arrays, "no mask", rows))
+    accused = subject_pairs(gpuiris.dedup("g").duplicates)
+    assert accused >= TWICE and len(accused - TWICE) <= 2
+
+
 def test_few_true_pairs_of_real_eyes_are_doubted(iitd, here):
     """Without labels, so that the captures of one eye are tested too."""
     arrays = real_eyes(iitd)
