@@ -25,6 +25,7 @@ from gpuiris.methods import METHODS, USUAL_METHODS
 SEED = 2718
 SMALL = 1000
 MOST_PROBES = 4096
+APPLICANTS = 100
 BATCH_SECONDS = {"numpy": 0.5, "cpu": 4, "cuda": 4}
 # The options of `synth`, and the share of --large that the set's large gallery has.
 SETS: dict[str, tuple[dict[str, Any], float]] = {
@@ -72,6 +73,13 @@ class Timer:
             **self.facts, verb=verb, **shown, command_seconds=timing.seconds, api_seconds=seconds
         )
 
+    def apart(self, verb: str, arguments: list[Any], call: Callable[[], Any]) -> None:
+        """Time a command and then `call`, which does the like to other records."""
+        timing = command(verb, *arguments)
+        self.record.add(
+            **self.facts, verb=verb, command_seconds=timing.seconds, api_seconds=_seconds(call)
+        )
+
     def about(self, **facts: Any) -> "Timer":
         return Timer(self.record, self.facts | facts)
 
@@ -111,7 +119,7 @@ def search_set(record: Record, name: str, size: int, methods: list[str]) -> None
     timer.both("enroll", "g", "t.npz", undo=_erase("g"))
     for backend, (works, _) in gpuiris.doctor().items():
         if works and (backend != "numpy" or size == SMALL):
-            # The reference builds the same side files far more slowly, and does so on one set.
+            # The reference builds the same indexes far more slowly, and does so on one set.
             if backend != "numpy" or SETS[name][1] == 1:
                 _erase("g/index")()
             for method in methods:
@@ -130,14 +138,44 @@ def upkeep(record: Record, size: int) -> None:
     timer.both("index", "g", method="cascade")
     timer.both("export", "g", "e.npz", undo=_erase("e.npz"))
     _erase("e.npz")()
-    for verb, line, call in (
-        ("compare", ("L1", "R1"), lambda: gpuiris.compare(f"{first}-L1", f"{first}-R1", "g")),
-        ("remove", ("L1",), lambda: gpuiris.remove("g", f"{first}-R1")),
-    ):
-        timing = command(verb, "g", *(f"{first}-{eye}" for eye in line))
-        record.add(
-            **timer.facts, verb=verb, command_seconds=timing.seconds, api_seconds=_seconds(call)
-        )
+    left, right = f"{first}-L1", f"{first}-R1"
+    timer.apart("compare", ["g", left, right], lambda: gpuiris.compare(left, right, "g"))
+    timer.apart("remove", ["g", left], lambda: gpuiris.remove("g", right))
+
+
+def registry(record: Record, size: int) -> None:
+    """The verbs of a registry's daily work, on the same gallery."""
+    timer = Timer(record, {"set": next(iter(SETS)), "templates": size})
+    subjects = [f"s{SEED}-{number:06}" for number in range(1, 7)]
+    gpuiris.synth("visit.npz", count=4, seed=SEED, visit=1)
+    with np.load("visit.npz") as visit:
+        second_person = {name: array[2:] if array.ndim else array for name, array in visit.items()}
+    np.savez("visitor.npz", **second_person)
+    timer.both("verify", "g", subjects[0], "visitor.npz")
+    timer.both("show", "g", subjects[0])
+    timer.both("log", "g")
+    timer.both("repair", "g")
+    for number, name in enumerate(("command", "function")):
+        marks = f"subject_a,subject_b,mark\n{subjects[0]},{subjects[1 + number]},different\n"
+        Path(f"marks-{name}.csv").write_text(marks)
+        Path(f"labels-{name}.csv").write_text(f"id,subject\n{subjects[3]}-L1,{name}\n")
+        gpuiris.synth(f"applicants-{name}.npz", count=2 * APPLICANTS, seed=SEED + 1 + number)
+    timer.apart(
+        "decide", ["g", "marks-command.csv"], lambda: gpuiris.decide("g", "marks-function.csv")
+    )
+    timer.apart(
+        "relabel", ["g", "labels-command.csv"], lambda: gpuiris.relabel("g", "labels-function.csv")
+    )
+    # An admission's threshold is stricter than a search's, so the first one tunes its own index.
+    gpuiris.admit("g", "visitor.npz", method="cascade", dry_run=True)
+    timer.about(people=APPLICANTS).apart(
+        "admit",
+        ["g", "applicants-command.npz", "-o", "admitted", "--method", "cascade"],
+        lambda: gpuiris.admit("g", "applicants-function.npz", method="cascade"),
+    )
+    timer.about(subject=True).apart(
+        "remove", ["g", "--subject", subjects[4]], lambda: gpuiris.remove("g", subject=subjects[5])
+    )
 
 
 def others(record: Record) -> None:
@@ -185,6 +223,7 @@ def main() -> None:
                 search_set(record, name, size, arguments.methods)
                 if share == 1:
                     upkeep(record, size)
+                    registry(record, size)
 
 
 if __name__ == "__main__":
