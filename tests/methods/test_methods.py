@@ -116,7 +116,8 @@ def test_probes_of_a_rougher_texture_than_the_screen_was_tuned_on(standard, here
     codes = random.random((500, 20, 512)) < 0.5
     write_gallery(here / "g", Templates.pack(codes, np.ones_like(codes)), 500)
     noisy = np.roll(codes ^ (random.random(codes.shape) < 0.35), 3, axis=-1)
-    setup = replace(standard, gallery=gpuiris.Gallery("g"))
+    method = Cascade.fit(standard.gallery, CPU, standard.goal, {"queries": 12})
+    setup = replace(standard, gallery=gpuiris.Gallery("g"), method=method)
     assert rule.offsets(setup.goal.scoring, setup.method.queries)[16 - 3] != 0
     assert mates_kept(setup, Templates.pack(noisy, np.ones_like(codes)))[0] >= 0.998
 

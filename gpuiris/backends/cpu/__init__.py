@@ -32,7 +32,7 @@ from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.core.threads import parallel, thread_chunks, usable_cores
 
 # With fewer probes or rows than these, scoring every pair costs less than slicing a tile.
-MIN_SLICED_PROBES, MIN_SLICED_ROWS = 8, 100
+MIN_SLICED_PROBES, MIN_SLICED_ROWS = 3, 100
 MIN_TILED_NODES = 128  # fewer do not repay laying out the roots
 MAX_TILE_POSITIONS = 1 << 18
 TERM_BYTES = 1 << 27

@@ -52,12 +52,15 @@ LARGE_GALLERY = 1 << 19
 
 
 class Costs(NamedTuple):
-    """In the time that stage one takes for one bit of one query.
+    """In about the time that stage one takes for one bit of one query.
 
-    A `survivor` goes through stage two. The others are for each bit at each shift: of stage two,
-    of a listed pair's score, and of exhaustive search.
+    A GPU pays for each `query_bit` of stage one, and a CPU mostly for each `changed_bit` from one
+    query to the next. A `survivor` goes through stage two. The last three are for each bit at each
+    shift: of stage two, of a listed pair's score, and of exhaustive search.
     """
 
+    query_bit: float
+    changed_bit: float
     survivor: float
     confirmed_bit: float
     scored_bit: float
@@ -66,7 +69,7 @@ class Costs(NamedTuple):
 
 # A GPU searches a small gallery in moments whatever the sizes, so those are tuned for a CPU, and
 # large ones for a GPU. The choice does not follow the backend, or the tables would too.
-CPU_COSTS, GPU_COSTS = Costs(1e5, 15, 8, 1.3), Costs(1.2e6, 100, 300, 4)
+CPU_COSTS, GPU_COSTS = Costs(0.28, 3.2, 8e4, 8, 6, 1.3), Costs(1, 0, 1.2e6, 100, 300, 4)
 
 
 @dataclass(frozen=True)
@@ -230,7 +233,10 @@ class _Tuner:
         """Of an average pair. One that would cost more than an exact search gets that instead."""
         narrow, wide = stages
         later = np.minimum(self.survivor_cost(narrow, wide, self.overlaps), self.exhaustive_cost)
-        return narrow.queries * narrow.shape.bits + WIDE_BIT * wide.shape.bits + float(later.mean())
+        spacing = round(2 * self.scoring.max_shift / max(1, narrow.queries - 1))
+        changed = 0.5 + (narrow.queries - 1) * (1 - self.correlations(spacing).mean()) / 2
+        each_bit = self.costs.query_bit * narrow.queries + self.costs.changed_bit * changed
+        return float(each_bit * narrow.shape.bits + WIDE_BIT * wide.shape.bits + later.mean())
 
     def least_valid_bits(self, narrow: _Fit, wide: _Fit) -> int:
         """With fewer, a template costs more to screen against usual ones than to search exactly."""
@@ -246,7 +252,7 @@ def _choose(tuner: _Tuner, mates: _Mates, pinned: Mapping[str, int]) -> tuple[_F
     if "queries" in pinned:
         counts = [min(shifts, max(2, pinned["queries"]))]
     # Mates and impostors are far enough apart with about this many bits.
-    guess = (100 if tuner.costs is GPU_COSTS else 75) / (1 - 2 * tuner.goal.threshold) ** 2
+    guess = (100 if tuner.costs is GPU_COSTS else 85) / (1 - 2 * tuner.goal.threshold) ** 2
     sizes = [STEP_BITS * steps for steps in range(2, MAX_STEPS + 1)]
     sizes = [size for size in sizes if size <= max(sizes[0], geometry.bits)]
     sizes = sorted(sizes, key=lambda size: abs(np.log(size / guess)))[:5]
