@@ -13,8 +13,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import gpuiris
+from gpuiris.core.templates import Templates
 from gpuiris.core.threads import usable_cores
+from gpuiris.signals import distractors
 
 RESULTS = Path(__file__).with_name("results")
 
@@ -64,20 +68,28 @@ def command(*arguments: Any, environment: dict[str, str] | None = None) -> Timin
 
 
 def real_data(
-    description: str | None, results: str, splices: bool = True
+    description: str | None, results: str
 ) -> tuple["Record", list[Path], Callable[..., Any]]:
     """From the command line: the record, the real files, and the function that splices them."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--real", type=Path, nargs="*", default=[], help="labelled .npz files")
-    parser.add_argument("--splicer", type=Path, help="the script that makes their distractors")
+    parser.add_argument("--splicer", type=Path, help="a script to make distractors, if not ours")
     parser.add_argument("--output", type=Path, default=RESULTS / results)
     arguments = parser.parse_args()
-    if splices and arguments.real and not arguments.splicer:
-        parser.error("--real needs --splicer")
 
     def splice(real: Any, count: int, seed: int) -> Any:
-        tool = runpy.run_path(str(arguments.splicer))
-        return tool["splice"](real["codes"], real["masks"], count, seed)
+        if arguments.splicer:
+            tool = runpy.run_path(str(arguments.splicer))
+            return tool["splice"](real["codes"], real["masks"], count, seed)
+        made = distractors.splice(Templates.pack(real["codes"], real["masks"]), count, seed)
+        return {
+            "codes": made.codes,
+            "masks": made.masks,
+            "columns": np.array(made.columns),
+            "ids": np.array([f"x{seed}-{row}" for row in range(count)]),
+            "subjects": np.array([f"x{seed}-person{row // 2}" for row in range(count)]),
+            "eyes": np.resize(["L", "R"], count),
+        }
 
     return Record(arguments.output), arguments.real, splice
 

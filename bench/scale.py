@@ -121,7 +121,7 @@ def large(record: Record) -> None:
 
 
 def formats(record: Record) -> None:
-    """JSON Lines in, and the review page of a gallery that is all duplicates out."""
+    """Enrolment of open-iris's records as JSON Lines."""
     arrays = gpuiris.synth(count=10_000, rows=64, columns=256, seed=SEED)
     templates = Templates(arrays["codes"], arrays["masks"], 256)
     bits = (planes.reshape(-1, 4, 16, 256).transpose(0, 2, 3, 1) for planes in templates.unpack())
@@ -134,20 +134,6 @@ def formats(record: Record) -> None:
     ]
     Path("t.jsonl").write_text("\n".join(lines * 10))
     _run(record, "enroll JSON Lines", "enroll", "g", "t.jsonl", templates=10 * len(lines))
-
-    arrays = gpuiris.synth(count=100_000, rows=8, columns=128, rotation=0, duplicates=0, seed=SEED)
-    gpuiris.enroll("twice", *[{name: arrays[name] for name in ("codes", "columns")}] * 2)
-    command(
-        "dedup", "twice", "-o", "run", "--threshold", 0.05, "--max-shift", 0, "--method", "cascade"
-    )
-    timing = command("recluster", "twice", "run", "-o", "again")
-    clusters = json.loads(Path("again/summary.json").read_text())["counts"]["clusters"]
-    record.add(
-        task="tables and page",
-        clusters=clusters,
-        page_bytes=Path("again/review.html").stat().st_size,
-        **asdict(timing),
-    )
 
 
 PARTS: dict[str, Callable[[Record], None]] = {
