@@ -69,7 +69,9 @@ def time_against_work() -> None:
                 for row in rows
                 if (row["set"], row["method"], row["backend"]) == (name, method, "cpu")
             ]
-            axes.plot(*zip(*points, strict=True), marker, color=colour, label=method, alpha=0.8)
+            if points:
+                pairs, seconds = zip(*points, strict=True)
+                axes.plot(pairs, seconds, marker, color=colour, label=method, alpha=0.8)
         axes.set(title=name, xscale="log", yscale="log", xlabel="probes x templates")
         axes.set_yticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
         axes.minorticks_off()

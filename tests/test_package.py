@@ -69,7 +69,8 @@ def test_installed_outside_the_checkout_from_a_wheel_and_from_git(here):
     shutil.rmtree("copy")
     installed = {"env": os.environ | {"PYTHONPATH": str(here / "site")}}
     script = (
-        "from gpuiris.backends.cuda.launch import *; print(kernel_folder(), kernel_source('pairs'))"
+        "from gpuiris.backends.cuda.device import kernel_folder, kernel_source\n"
+        "print(kernel_folder(), kernel_source('scores'))"
     )
     printed = run(sys.executable, "-c", script, **installed)
     assert printed.startswith(str(here / "site/gpuiris/_kernels")) and "score_pairs" in printed
