@@ -4,7 +4,6 @@ import argparse
 import base64
 import json
 import os
-import statistics
 import tempfile
 from collections.abc import Callable
 from contextlib import chdir
@@ -17,6 +16,7 @@ import numpy as np
 import gpuiris
 from bench.harness import RESULTS, Record, command
 from gpuiris.core.templates import Templates
+from gpuiris.signals.distractors import splice
 
 SEED = 77
 MILLION = 1_000_000
@@ -34,21 +34,6 @@ def _gallery(name: str, count: int) -> None:
 def _probes(count: int) -> str:
     command("synth", f"p{count}.npz", "--count", count, "--seed", SEED, "--visit", 1, "--overwrite")
     return f"p{count}.npz"
-
-
-def latency(record: Record) -> None:
-    _gallery("g", 100_000)
-    for method in ("exhaustive", "cascade", "bloom"):
-        line = ("identify", "g", _probes(1), "-o", "h.csv", "--overwrite", "--method", method)
-        first, *again = (command(*line).seconds for _ in range(6))
-        record.add(
-            task="one probe",
-            method=method,
-            templates=100_000,
-            first_seconds=first,
-            seconds=statistics.median(again),
-        )
-    _run(record, "demo", "demo", "demo")
 
 
 def dedup(record: Record) -> None:
@@ -78,7 +63,7 @@ def dedup(record: Record) -> None:
 
 
 def workers(record: Record) -> None:
-    _gallery("g", 75_000)
+    _gallery("g", 40_000)
     command("identify", "g", _probes(16), "-o", "h.csv")
     one_core = os.environ | {"NUMBA_NUM_THREADS": "1"}
     for name, options, environment in (
@@ -89,16 +74,13 @@ def workers(record: Record) -> None:
         timing = command("dedup", "g", "-o", name, *options, environment=environment)
         searching = json.loads(Path(name, "summary.json").read_text())["search_seconds"]
         facts = asdict(timing) | {"search_seconds": searching}
-        record.add(task="exhaustive dedup", templates=75_000, on=name, **facts)
+        record.add(task="exhaustive dedup", templates=40_000, on=name, **facts)
 
 
-def _more_people(step: int) -> str:
-    """Another million, made far faster than by `synth`: each row is rotated by another shift."""
-    with np.load("t.npz") as first:
-        codes, random = first["codes"], np.random.default_rng(step)
-        for row, shift in enumerate(random.permutation(codes.shape[2])[: codes.shape[1]]):
-            codes[:, row] = np.roll(codes[:, row], shift, axis=-1)
-        np.savez(f"t{step}.npz", codes=codes, masks=first["masks"], columns=first["columns"])
+def _more_people(sources: Templates, step: int) -> str:
+    """Another million, spliced from `sources`, which is far faster than `synth`."""
+    made = splice(sources, MILLION, step)
+    np.savez(f"t{step}.npz", codes=made.codes, masks=made.masks, columns=made.columns)
     return f"t{step}.npz"
 
 
@@ -106,8 +88,10 @@ def large(record: Record) -> None:
     """The gallery grows by appends, and is searched at each size."""
     probes, size = {"exhaustive": _probes(128), "cascade": _probes(2048)}, 0
     _run(record, "synth", "synth", "t.npz", "--count", MILLION, "--seed", SEED, templates=MILLION)
+    arrays = gpuiris.synth(count=4096, seed=SEED + 1)
+    sources = Templates(arrays["codes"], arrays["masks"], int(arrays["columns"]))
     for steps in ([], [1], [2, 3, 4]):
-        files = [_more_people(step) for step in steps] or ["t.npz"]
+        files = [_more_people(sources, step) for step in steps] or ["t.npz"]
         size += MILLION * len(files)
         os.sync()
         _run(record, "enroll", "enroll", "g", *files, added=MILLION * len(files), templates=size)
@@ -137,7 +121,7 @@ def formats(record: Record) -> None:
 
 
 PARTS: dict[str, Callable[[Record], None]] = {
-    part.__name__: part for part in (latency, dedup, workers, large, formats)
+    part.__name__: part for part in (dedup, workers, large, formats)
 }
 
 
