@@ -211,7 +211,7 @@ def others(record: Record) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--large", type=int, default=1_000_000, help="the largest gallery")
-    parser.add_argument("--methods", nargs="*", default=list(METHODS))
+    parser.add_argument("--methods", nargs="*", choices=list(METHODS), default=list(METHODS))
     parser.add_argument("--output", type=Path, default=RESULTS / "everything.json")
     arguments = parser.parse_args()
     record = Record(arguments.output.absolute())
