@@ -90,6 +90,16 @@ def _spread(probes: Templates, others: Templates, shifts: Array) -> Array:
     return worst
 
 
+def _masks_are_usual(gallery: Gallery) -> bool:
+    """Whether most of the gallery's records have a mask that hides something."""
+
+    def most_are_masked() -> bool:
+        sample = gallery.sample(MASK_SAMPLE)
+        return 2 * int((sample.valid_bits < sample.geometry.bits).sum()) > len(sample)
+
+    return gallery.derived("masks are usual", most_are_masked)
+
+
 @dataclass(frozen=True)
 class Grader:
     """Grades pairs that match at the `goal`'s threshold, by what is typical of `gallery`."""
@@ -100,12 +110,6 @@ class Grader:
     @cached_property
     def typical(self) -> float:
         return typical_redundancy(self.gallery)
-
-    @cached_property
-    def masks_are_usual(self) -> bool:
-        """Whether most of the gallery's records have a mask that hides something."""
-        sample = self.gallery.sample(MASK_SAMPLE)
-        return 2 * int((sample.valid_bits < sample.geometry.bits).sum()) > len(sample)
 
     def is_extreme(self, templates: Templates) -> Array:
         extreme: Array = redundancy(templates) > EXTREME_REDUNDANCY * self.typical
@@ -129,7 +133,7 @@ class Grader:
         unusual = np.minimum(*ends) > ORDINARY_REDUNDANCY * self.typical
         # Two records that both lack the usual mask are compared on their eyelids too.
         both_unmasked = hits.valid == self.goal.scoring.geometry.bits
-        if both_unmasked.any() and self.masks_are_usual:
+        if both_unmasked.any() and _masks_are_usual(self.gallery):
             unusual |= both_unmasked
         scored = 1 - 2 * self.goal.scoring.score(hits.differing, hits.valid)
         repetitive = (excess > 1) & (scored < needed * np.sqrt(excess))
