@@ -13,6 +13,7 @@ from gpuiris.core.records import as_labels, texts
 from gpuiris.core.templates import Array
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.marks import Mark, MarkedSubject, marks_renamed
+from gpuiris.linkage.review.content import history_text
 from gpuiris.linkage.subjects import Subjects
 
 SAME, DIFFERENT, UNSURE, UNDO = MARKS = ("same", "different", "unsure", "undo")
@@ -69,6 +70,11 @@ class Verdict:
         return "; ".join(sorted({mark.reviewer for mark in self.marks} - {""}))
 
     @property
+    def history(self) -> str:
+        marks = sorted(self.marks, key=_moment)
+        return history_text((mark.reviewer, mark.mark, _moment(mark)[0]) for mark in marks)
+
+    @property
     def notes(self) -> str:
         return "; ".join(
             f"{mark.reviewer or 'A reviewer'}: {mark.mark}"
@@ -109,6 +115,7 @@ class Verdicts:
             "mark": np.array([*(verdict.mark for verdict in verdicts), ""], "U9"),
             "reviewer": np.array([*(verdict.reviewers for verdict in verdicts), ""], text),
             "note": np.array([*(verdict.notes for verdict in verdicts), ""], text),
+            "history": np.array([*(verdict.history for verdict in verdicts), ""], text),
         }
 
     @classmethod

@@ -46,7 +46,7 @@ def _records(findings: Findings) -> Iterator[Table]:
     numbers = findings.subjects.records_of(listed)
     for chunk in chunks(len(numbers), TABLE_ROWS):
         labels = findings.gallery.labels(numbers[chunk])
-        yield Table(id=labels.ids, subject=labels.names)
+        yield Table(id=labels.ids, subject=labels.names, application=np.zeros(len(labels), int))
 
 
 def write_results(
@@ -72,6 +72,7 @@ def write_results(
         summary=summary,
         pairs=lambda: _pairs(findings),
         records=lambda: _records(findings),
+        held=list,
         inconclusive=lambda: findings.status(only=INCONCLUSIVE),
         conflicts=findings.conflicts,
         histogram=histogram,

@@ -73,6 +73,7 @@ class SubjectPairs:
     ) -> Table:
         """All the pairs, as `PairsPiece` wants them. `cluster` is that of subject `a`, and
         `joined` says whether subject `b` is in it too."""
+        blank, zeros = np.full(len(cluster), ""), np.zeros(len(cluster), np.int64)
         return self._table(
             scoring,
             labels,
@@ -81,4 +82,10 @@ class SubjectPairs:
             cluster=cluster * self.duplicate,
             contradicted=self.cleared & joined,
             note=self._column("note"),
+            history=self._column("history"),
+            application_a=zeros,
+            application_b=zeros,
+            other_unusable=zeros > 0,
+            presented=blank,
+            evidence=blank,
         )

@@ -70,6 +70,7 @@ def content(*tables, inconclusive=(), conflicts=(), drawn=None, command="dedup")
         SUMMARY,
         lambda: [PairsPiece(table, draw) for table in tables],
         records,
+        list,
         lambda: inconclusive,
         lambda: conflicts,
         np.ones((2, 50), int),

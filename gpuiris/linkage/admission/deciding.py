@@ -151,10 +151,7 @@ class Decider:
         table = pairs.review_table(
             self._matches.setup.goal.scoring, cases.labels, cluster, groups.of(a) == groups.of(b)
         )
-        presented = np.where(
-            ways == "", "", np.strings.add(np.strings.add("Presented ", ways), ". ")
-        )
-        table = Table(**{**table.columns, "note": np.strings.add(presented, table.note)})
+        table = Table(**{**table.columns, "presented": ways})
         return table, pairs.evidence.draw(cases.gallery.templates, np.arange(len(table)))
 
     def _open_marks(self) -> list[Mark]:
@@ -180,7 +177,11 @@ class Decider:
             decisions=table,
             status=self._statuses(),
             pairs=pairs,
-            records=Table(id=concerned.ids[distinct], subject=concerned.names[distinct]),
+            records=Table(
+                id=concerned.ids[distinct],
+                subject=concerned.names[distinct],
+                application=0 * distinct,
+            ),
             pictures=np.stack(pictures, axis=1),
             histogram=score_histogram(
                 scoring.score(matches.differing, matches.valid), names[0] != names[1]

@@ -24,7 +24,10 @@ from gpuiris.linkage.run_folder import ADMIT_TABLES, RunFolder
 from gpuiris.search.checkpoint import ADMISSION
 
 TABLES = ("decisions", "status", "pairs", "records")
-REVIEW_ONLY = ("other_shift", "cluster", "contradicted", "note")
+REVIEW_ONLY = (
+    *("other_shift", "cluster", "contradicted", "note", "history"),
+    *("application_a", "application_b", "other_unusable", "presented", "evidence"),
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class AdmissionResults:
             summary=summary,
             pairs=lambda: [piece],
             records=lambda: [self.records],
+            held=list,
             inconclusive=lambda: [inconclusive],
             conflicts=list,
             histogram=self.histogram,
