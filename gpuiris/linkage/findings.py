@@ -21,9 +21,17 @@ from gpuiris.linkage.evidence import Evidence, gather_evidence, marked_pairs
 from gpuiris.linkage.groups import Groups
 from gpuiris.linkage.marks import DIFFERENT, DISPUTED, SAME, Verdicts
 from gpuiris.linkage.rule import Rule
-from gpuiris.linkage.status import FairChance, Seen, seen_in_matches, status_counts, statuses
+from gpuiris.linkage.status import (
+    UNUSABLE,
+    FairChance,
+    Seen,
+    seen_in_matches,
+    status_counts,
+    statuses,
+)
 from gpuiris.linkage.subject_pairs import SubjectPairs
 from gpuiris.linkage.subjects import Subjects
+from gpuiris.search.noise import noisy_records
 from gpuiris.search.setup import Setup
 
 TABLE_ROWS = 1 << 16  # in one piece of a table that has a row for each record
@@ -74,6 +82,7 @@ class Findings:
         """Each record's `Seen` flags."""
         fair = FairChance(self.setup).of_gallery(self.gallery)
         seen: Array = ~fair * np.uint8(Seen.TOO_MASKED)
+        seen[noisy_records(self.gallery, self.setup.goal)] |= np.uint8(Seen.TOO_NOISY)
         seen[self._set_aside] |= np.uint8(Seen.SET_ASIDE)
         for hits, doubts in self.matches:
             flags = seen_in_matches(self.within_subject(hits), doubts)
@@ -83,7 +92,7 @@ class Findings:
         return seen
 
     def _usable(self, numbers: Array) -> Array:
-        usable: Array = self._seen[numbers] & (Seen.TOO_MASKED | Seen.SET_ASIDE).value == 0
+        usable: Array = self._seen[numbers] & UNUSABLE.value == 0
         return usable
 
     def _live_numbers(self) -> Iterator[Array]:
@@ -149,7 +158,7 @@ class Findings:
             usable = self._usable(numbers)
             rows = decisions.unusable_eyes(subjects.of(numbers), subjects.eyes[numbers], usable)
             bad = numbers[rows]
-            _, reasons = statuses(self._seen[bad] & (Seen.TOO_MASKED | Seen.SET_ASIDE).value)
+            _, reasons = statuses(self._seen[bad] & UNUSABLE.value)
             yield Grounds.without_candidate(subjects.of(bad), RECAPTURE, reasons)
         for hits, doubts in self.matches:
             crossed = subjects.eyes[hits.probe] * subjects.eyes[hits.gallery] == LEFT * RIGHT

@@ -13,6 +13,7 @@ from gpuiris.gallery import Gallery
 from gpuiris.linkage.doubts import PARTNERS, Doubts, Population
 from gpuiris.linkage.status import INCONCLUSIVE, FairChance, Seen, seen_in_matches, statuses
 from gpuiris.search.artefacts import Grader
+from gpuiris.search.noise import too_noisy
 from gpuiris.search.runners import Runner, find_hits
 from gpuiris.search.setup import Setup
 
@@ -98,6 +99,7 @@ def unsearched_flags(setup: Setup, probes: Templates, set_aside: Array) -> Array
     flags = np.zeros(len(probes), np.uint8)
     flags[~FairChance(setup).of_templates(probes)] |= np.uint8(Seen.TOO_MASKED)
     flags[Grader(setup.gallery, setup.goal).is_extreme(probes)] |= np.uint8(Seen.NO_TEXTURE)
+    flags[too_noisy(setup.gallery, setup.goal, probes)] |= np.uint8(Seen.TOO_NOISY)
     flags[set_aside] |= np.uint8(Seen.SET_ASIDE)
     return flags
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from gpuiris.core.templates import Array, Templates, chunks, count_bits
 from gpuiris.gallery import Gallery
+from gpuiris.search.noise import least_signal
 from gpuiris.search.setup import Setup
 
 SAMPLE = 256
 USUAL_SHARE = 0.25  # a bit is worth having if it is valid in this much of the gallery
-FAIR_DISTANCE = 2 / 3  # of the threshold: a mate this far off must still be able to match
 FAIR_SHARE = 0.5  # of a typical record's usable bits
 
 MATCH, NO_MATCH, INCONCLUSIVE = STATUSES = (b"match", b"no_match", b"inconclusive")
@@ -25,6 +25,11 @@ class Seen(IntFlag):
     SET_ASIDE = 8
     TOO_MASKED = 16
     NO_TEXTURE = 32  # only probes are tested for this
+    TOO_NOISY = 64
+
+
+# A record with one of these flags could not have found its mate.
+UNUSABLE = Seen.SET_ASIDE | Seen.TOO_MASKED | Seen.TOO_NOISY
 
 
 # In order of precedence. Two covered captures that match each other show nothing of other people.
@@ -33,6 +38,7 @@ OUTCOMES = {
     Seen.SET_ASIDE: (INCONCLUSIVE, b"shares an artefact with a crowd of records"),
     Seen.DOUBTED: (INCONCLUSIVE, b"has only doubtful matches"),
     Seen.TOO_MASKED: (INCONCLUSIVE, b"too few usable bits"),
+    Seen.TOO_NOISY: (INCONCLUSIVE, b"too noisy to match its own eye"),
     Seen.NO_TEXTURE: (INCONCLUSIVE, b"too little texture: blurred, striped or flat"),
     Seen.OWN_SUBJECT: (MATCH, b"matches only its own subject"),
 }
@@ -80,9 +86,8 @@ class FairChance:
             "usual mask", lambda: _usual_mask(setup.gallery)
         )
         self.least_bits = max(1.0, FAIR_SHARE * typical)
-        if setup.goal.scoring.normalised and threshold < 0.5:
-            share = ((0.5 - threshold) / (0.5 - FAIR_DISTANCE * threshold)) ** 2
-            self.least_bits = max(self.least_bits, share * geometry.bits)
+        if setup.goal.scoring.normalised:
+            self.least_bits = max(self.least_bits, least_signal(threshold) * geometry.bits)
 
     def _borderline(self, valid_bits: Array) -> Array:
         """The rows that have enough valid bits, but perhaps not enough usable ones."""

@@ -4,6 +4,8 @@ By Bartlett's formula, the variance of a code's impostor scores is proportional 
 squared autocorrelations. Blur, stripes and a flat region that the mask misses all raise that sum.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from gpuiris.core.templates import Array, Templates, chunks, count_bits
@@ -23,24 +25,33 @@ def _words(packed: Array) -> Array:
 
 
 def _correlation(differing: Array, valid: Array) -> Array:
-    correlation: Array = (valid - 2.0 * differing) / np.maximum(valid, 1)
+    """Of each template, from the packed bits that differ and those that are valid in both."""
+    valid_bits = count_bits(valid.view(np.uint8))
+    differing_bits = count_bits((differing & valid).view(np.uint8))
+    correlation: Array = (valid_bits - 2.0 * differing_bits) / np.maximum(valid_bits, 1)
     return correlation
 
 
-def _redundancy(templates: Templates) -> Array:
-    along, across = np.ones((2, len(templates)))
+def along_rows(templates: Templates, lags: Iterable[int]) -> Array:
+    """(templates, lags): the correlation of valid bits that are so many columns apart."""
     codes, masks = _words(templates.codes), _words(templates.masks)
-    for lag, weight in COLUMN_LAGS.items():
-        valid = masks & (masks << lag)
-        differing = (codes ^ (codes << lag)) & valid
-        counts = (np.bitwise_count(bits).sum(axis=1, dtype=np.int32) for bits in (differing, valid))
-        along += 2 * weight * _correlation(*counts) ** 2
+    by_lag = [_correlation(codes ^ (codes << lag), masks & (masks << lag)) for lag in lags]
+    return np.stack(by_lag, axis=1)
+
+
+def across_rows(templates: Templates, lags: Iterable[int]) -> Array:
+    """As `along_rows`, for bits that are so many rows apart. Zero if there are too few rows."""
     codes, masks = templates.codes, templates.masks
-    for lag, weight in ROW_LAGS.items():
-        if lag < templates.geometry.rows:
-            valid = masks[:, lag:] & masks[:, :-lag]
-            differing = (codes[:, lag:] ^ codes[:, :-lag]) & valid
-            across += 2 * weight * _correlation(count_bits(differing), count_bits(valid)) ** 2
+    by_lag = [
+        _correlation(codes[:, lag:] ^ codes[:, :-lag], masks[:, lag:] & masks[:, :-lag])
+        for lag in lags
+    ]
+    return np.stack(by_lag, axis=1)
+
+
+def _redundancy(templates: Templates) -> Array:
+    along = 1 + 2 * along_rows(templates, COLUMN_LAGS) ** 2 @ list(COLUMN_LAGS.values())
+    across = 1 + 2 * across_rows(templates, ROW_LAGS) ** 2 @ list(ROW_LAGS.values())
     product: Array = along * across
     return product
 
@@ -51,9 +62,13 @@ def redundancy(templates: Templates) -> Array:
     return np.concatenate([np.empty(0), *(_redundancy(templates[part]) for part in parts)])
 
 
+def typical_sample(gallery: Gallery) -> Templates:
+    return gallery.sample(min(TYPICAL_SAMPLE, 8 * gallery.geometry.chunk_rows))
+
+
 def typical_redundancy(gallery: Gallery) -> float:
     def median() -> float:
-        sample = gallery.sample(min(TYPICAL_SAMPLE, 8 * gallery.geometry.chunk_rows))
+        sample = typical_sample(gallery)
         return float(np.median(redundancy(sample))) if len(sample) else 1.0
 
     return gallery.derived("typical redundancy", median)
