@@ -98,6 +98,7 @@ def read_marks(paths: Sequence[PathLike], gallery: Gallery) -> SheetMarks:
     skipped = []
     for file_number, where, row in rows:
         value, reviewer = row["mark"].lower(), row.get("reviewer", "")
+        value = UNDO if value == "reset" else value
         if value not in MARKS:
             raise InputError(f"{where}: a mark is one of {', '.join(MARKS)}; not {row['mark']!r}.")
         a, b = (lookup.subject(row, side, where) for side in "ab")

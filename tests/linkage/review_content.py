@@ -6,7 +6,8 @@ import re
 import numpy as np
 
 from gpuiris.formats.tables import Table
-from gpuiris.linkage.review.content import PairsPiece, ReviewContent
+from gpuiris.linkage.review.content import PairsPiece, ReviewContent, history_text
+from gpuiris.linkage.review.selection import subjects_in
 
 SUMMARY = {
     "method": "exhaustive",
@@ -44,12 +45,33 @@ def pairs(a, b, **columns):
         "matching_pairs": 2,
         "cluster": 1 + np.arange(len(a)),
         "contradicted": False,
-    } | dict.fromkeys(("doubt", "mark", "reviewer", "note"), "")
+        "application_a": 0,
+        "application_b": 0,
+        "other_unusable": False,
+    } | dict.fromkeys(("doubt", "mark", "reviewer", "note", "history", "presented", "evidence"), "")
     whole = {name: np.broadcast_to(x, len(a)) for name, x in (defaults | columns).items()}
     return Table(**{name: text(x) if x.dtype.kind == "U" else x for name, x in whole.items()})
 
 
-def content(*tables, inconclusive=(), conflicts=(), drawn=None, command="dedup"):
+def marked(*verdicts):
+    """The columns for pairs that each have a verdict, such as ("same", "Ann same", "Bo unsure")."""
+    marks = [[entry.split() for entry in verdict[1:]] for verdict in verdicts]
+    return {
+        "mark": [verdict[0] for verdict in verdicts],
+        "reviewer": ["; ".join(reviewer for reviewer, _ in pair) for pair in marks],
+        "history": [history_text((*x, 1e9 + n) for n, x in enumerate(pair)) for pair in marks],
+    }
+
+
+def held(names, **columns):
+    """Applicants who are held because their names are taken."""
+    defaults = {"decision": "review", "candidate": names, "reason": "the name is taken"}
+    defaults |= {"advice": "Apply under another name.", "applied": SUMMARY["time"]}
+    texts = {name: text(np.broadcast_to(x, len(names))) for name, x in (defaults | columns).items()}
+    return Table(subject=text(names), application=1 + np.arange(len(names)), **texts)
+
+
+def content(*tables, held=(), inconclusive=(), conflicts=(), drawn=None, **more):
     """Every subject has the records _L, _R and _again. `drawn` collects the rows asked for."""
 
     def draw(rows):
@@ -58,31 +80,30 @@ def content(*tables, inconclusive=(), conflicts=(), drawn=None, command="dedup")
         return np.full((2, len(rows), 5, 64), 8, np.uint8)
 
     def records():
-        names = {name for t in tables for side in "ab" for name in t[f"subject_{side}"].tolist()}
-        subjects = text(sorted(names))
-        return [Table(id=subjects + end, subject=subjects) for end in ("_L", "_R", "_again")]
+        subjects = {x for t in tables for side in ("_a", "_b") for x in subjects_in(t, side)}
+        names, numbers = text([x[0] for x in subjects]), np.array([x[1] for x in subjects])
+        ends = ("_L", "_R", "_again")
+        return [Table(id=names + end, subject=names, application=numbers) for end in ends]
 
+    defaults = {"command": "dedup", "gallery": "the-gallery", "run": "the-run", "summary": SUMMARY}
     return ReviewContent(
-        command,
-        "the-gallery",
-        "the-run",
-        "token",
-        SUMMARY,
-        lambda: [PairsPiece(table, draw) for table in tables],
-        records,
-        list,
-        lambda: inconclusive,
-        lambda: conflicts,
-        np.ones((2, 50), int),
+        **defaults | more,
+        token="token",
+        pairs=lambda: [PairsPiece(table, draw) for table in tables],
+        records=records,
+        held=lambda: held,
+        inconclusive=lambda: inconclusive,
+        conflicts=lambda: conflicts,
+        histogram=np.ones((2, 50), int),
     )
 
 
 def page_data(path):
-    """A page's data, in which each case has its `rows` as dictionaries."""
-    blocks = re.findall(r'application/json">(.*?)</script>', path.read_text(encoding="utf-8"))
-    data, rows = map(json.loads, blocks)
-    rows = iter(rows)
-    for case in data.get("cases", ()):
-        values = (next(rows) for _ in range(case["shown"]))
-        case["rows"] = [dict(zip(data["columns"], row, strict=True)) for row in values]
+    """A page's data, in which each section has its `rows` as dictionaries."""
+    block = re.search(r'application/json">(.*?)</script>', path.read_text(encoding="utf-8"))
+    data = json.loads(block[1])
+    rows = iter(data.get("pairs", ()))
+    for section in data.get("sections", ()):
+        values = (next(rows) for _ in range(section["shown"]))
+        section["rows"] = [dict(zip(data["columns"], row, strict=True)) for row in values]
     return data

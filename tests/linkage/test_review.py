@@ -65,13 +65,13 @@ def test_marks_typed_by_hand_last_through_nightly_runs(run, caplog):
 
 def test_the_page_has_the_evidence_and_no_code_bits(run):
     data = page_data(Path("run/review.html"))
-    assert [(case["cluster"], case["weaknesses"]) for case in data["cases"]] == [
+    assert [(section["cluster"], section["weaknesses"]) for section in data["sections"]] == [
         (3, ["one eye only", "held by a single link"]),
         (2, ["one eye only"]),
         (1, []),
     ]
     assert [row[:2] for row in data["inconclusive"]] == [["s21", "s21R"]]
-    for row in (row for case in data["cases"] for row in case["rows"]):
+    for row in (row for section in data["sections"] for row in section["rows"]):
         for eye in ("", "other_"):
             compared = gpuiris.compare(row[f"{eye}id_a"], row[f"{eye}id_b"], "g")
             assert row[f"{eye}picture"] == "".join(compared["picture"])

@@ -1,26 +1,22 @@
 """The review pages in a real browser, used as reviewers use them."""
 
+import re
+import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
-import pytest
-from conftest import need
 from helpers import rows_of
-from playwright.sync_api import expect, sync_playwright
-from review_content import content, pairs, text
+from playwright.sync_api import expect
+from review_browser import browser, columns, computer, look_up, opened, saved
+from review_content import SUMMARY, content, held, marked, pairs, text
 
 import gpuiris
-from gpuiris.formats.sheets import read_sheet
 from gpuiris.formats.tables import Table
 from gpuiris.linkage.review.writer import write_review
 
-QUIET = [
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
+__all__ = ["browser", "computer"]
+
 AWKWARD = [
     "=1+1",
     "</script><script>alert(1)</script>",
@@ -31,70 +27,6 @@ AWKWARD = [
     "<!--<script>",
     "__proto__",
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    need(shutil.which("chromium"), "chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def computer(browser):
-    """Makes a reviewer's own browser profile, whose pages must raise and request nothing."""
-    profiles, trouble = [], []
-
-    def on_dialog(dialog):
-        if dialog.type != "beforeunload":
-            trouble.append(dialog.message)
-        dialog.accept()
-
-    def on_request(request):
-        if not (request.is_navigation_request() and request.url.startswith("file:")):
-            trouble.append(request.url)
-
-    def new_profile():
-        profile = browser.new_context(viewport={"width": 900, "height": 600})
-        profile.set_default_timeout(20_000)
-        profile.on("weberror", lambda error: trouble.append(error.error))
-        profile.on("dialog", on_dialog)
-        profile.on("request", on_request)
-        profiles.append(profile)
-        return profile
-
-    yield new_profile
-    for profile in profiles:
-        profile.close()
-    assert not trouble
-
-
-def opened(profile, path="review.html", reviewer=None):
-    page = profile.new_page()
-    page.goto(Path(path).resolve().as_uri())
-    if reviewer:
-        page.fill("#reviewer", reviewer)
-        page.keyboard.press("Enter")
-    return page
-
-
-def saved(page, path="marks.csv"):
-    with page.expect_download() as download:
-        page.keyboard.press("Control+s")
-    download.value.save_as(path)
-    return [row for _, row in read_sheet(Path(path), ["mark"])]
-
-
-def look_up(page, name):
-    page.keyboard.press("/")
-    page.keyboard.insert_text(name)
-    page.keyboard.press("Enter")
-
-
-def columns(rows, *names):
-    return [tuple(row[name] for name in names) for row in rows]
 
 
 def test_names_stay_text_on_the_page_and_in_the_saved_table(here, computer):
@@ -113,7 +45,7 @@ def test_names_stay_text_on_the_page_and_in_the_saved_table(here, computer):
     page.keyboard.type("c-1, sure\nsdxs")
     expect(page.locator("#status")).to_have_text("1 of 4 pairs undecided. 4 marks unsaved")
     rows = saved(page)
-    expect(page.locator("#unsaved")).to_have_text("Nothing unsaved")
+    expect(page.locator("#unsaved")).to_have_text("4 marks sent to downloads")
     assert [name for pair in columns(rows, "subject_a", "subject_b") for name in pair] == AWKWARD
     assert [row["mark"] for row in rows] == ["same", "different", "unsure", "same"]
     assert columns(rows[:1], "id_a", "reviewer", "note") == [("=1+1_L", "@Ann", "-1, sure")]
@@ -129,43 +61,166 @@ def test_names_stay_text_on_the_page_and_in_the_saved_table(here, computer):
     assert "007" not in page.evaluate("JSON.stringify(localStorage)")
 
 
-def test_two_tabs_keep_each_others_marks(here, computer):
+def verdicts(page):
+    """Each pair's verdict and reviewers, without the explanations."""
+    texts = page.locator(".verdict").all_inner_texts()
+    return [re.match(r"\w*( \(.*?\))?", text)[0] for text in texts]
+
+
+def test_two_tabs_share_their_marks_and_the_reviewers_name(here, computer):
     write_review(here, content(pairs([0, 2, 4], [1, 3, 5])))
     profile = computer()
-    first, second = opened(profile, reviewer="Ann"), opened(profile, reviewer="Bo")
-    first.keyboard.type("s")
-    look_up(second, "s4")
-    second.keyboard.type("d")
-    first.keyboard.type("s")
+    first, second = opened(profile), opened(profile)
+    second.keyboard.type("jss")
+    expect(first.locator("#unsaved")).to_have_text("2 marks unsaved")
+    first.fill("#reviewer", "Ann")  # and she leaves the tab with the cursor still in the field
+    expect(second.locator("#reviewer")).to_have_value("Ann")
     look_up(second, "s3_again")
     second.keyboard.type("d")
-    expect(first.locator(".verdict").nth(1)).to_contain_text("disputed (Ann; Bo)")
-    assert sorted(columns(saved(first), "subject_a", "mark", "reviewer")) == [
+    expect(first.locator(".verdict").nth(1)).to_have_text("different (Ann); unsaved")
+    assert columns(saved(first), "subject_a", "mark", "reviewer") == [
         ("s0", "same", "Ann"),
-        ("s2", "different", "Bo"),
-        ("s2", "same", "Ann"),
-        ("s4", "different", "Bo"),
+        ("s2", "different", "Ann"),
     ]
-    expect(second.locator("#unsaved")).to_have_text("Nothing unsaved")
+    expect(second.locator("#unsaved")).to_have_text("2 marks sent to downloads")
+
+    # Bo takes over the desk.
+    second.fill("#reviewer", "Bo")
+    second.locator(".same").click()
+    expect(first.locator(".verdict").nth(1)).to_contain_text("disputed (Ann; Bo)")
 
 
-def test_undoing_with_no_storage_and_no_name(here, computer):
-    table = pairs([0, 2, 4], [1, 3, 5], cluster=[1, 2, 0], mark=["", "same", "different"])
+def test_undo_is_for_ones_own_mark_and_reset_for_everyones(here, computer):
+    dispute = ("disputed", "Ann same", "Bo different")
+    before = marked(dispute, dispute, ("reopened", "Ann reopened"), ("same", "Bo same"), ("",))
+    write_review(here, content(pairs(range(5), range(5, 10), **before)))
+    page = opened(computer(), reviewer="Ann")
+    assert "reset and then mark" in page.locator(".verdict").first.inner_text()
+    page.select_option("#order", "number")
+    page.locator(".pair").first.focus()
+    page.keyboard.type("ujrs")
+    assert page.evaluate("document.activeElement.ariaLabel") == "s2 and s7"
+    page.keyboard.type("dkud")  # The undo finds no mark of hers.
+    page.keyboard.type("js")
+    assert verdicts(page) == [
+        "different (Bo)",
+        "same (Ann)",
+        "different (Ann)",
+        "disputed (Ann; Bo)",
+        "same (Ann)",
+    ]
+    saved(page)
+    for pair in (3, 4):
+        page.locator(".undo").nth(pair).dblclick()
+    assert verdicts(page)[3:] == ["same (Bo)", "withdrawn"]
+    rows = saved(page)
+    assert [[row["mark"] for row in rows if row["subject_a"] == f"s{n}"] for n in range(5)] == [
+        ["same", "undo"],
+        ["reset", "same"],
+        ["different"],
+        ["different", "undo"],
+        ["same", "undo"],
+    ]
+    assert rows[0]["time"] == "2001-09-09T01:46:40.000Z"
+
+
+def test_marking_with_no_storage_and_no_name(here, computer):
+    table = pairs([0, 2], [1, 3], **marked(("",), ("same", "Bo same")))
     write_review(here, content(table))
     profile = computer()
     profile.add_init_script("Object.defineProperty(window, 'localStorage', {get() {throw 0}})")
     page = opened(profile)
-    page.keyboard.type("jsjujdu")  # Two slips, which leave no trace.
-    assert saved(page) == [] and "same" in page.locator(".verdict").nth(1).inner_text()
-    page.keyboard.type("ju")
-    expect(page.locator("#storage")).to_be_visible()
+    page.keyboard.type("jsjujru")  # Two slips, which leave no trace.
+    assert saved(page) == [] and verdicts(page) == ["", "same (Bo)"]
     page.keyboard.type("ns")
-    assert columns(saved(page), "subject_a", "mark") == [("s4", "undo"), ("s0", "same")]
-    look_up(page, "s0")
-    page.keyboard.type("u")
-    rows = saved(page)
-    assert columns(rows, "subject_a", "mark") == [("s4", "undo"), ("s0", "undo")]
-    assert rows[0]["reviewer"].startswith("unnamed ")
+    expect(page.locator("#storage")).to_be_visible()
+    (row,) = saved(page)
+    assert row["mark"] == "same" and row["reviewer"].startswith("unnamed ")
+
+    # The undo must not pass to her new name, under which she has no mark to withdraw.
+    page.locator(".undo").first.click()
+    page.fill("#reviewer", "Ann")
+    assert columns(saved(page), "mark", "reviewer") == [
+        (mark, row["reviewer"]) for mark in ("same", "undo")
+    ]
+
+
+def test_a_double_click_marks_and_a_refused_download_loses_nothing(here, computer):
+    write_review(here, content(pairs([0], [1]), gallery="Ann's gallery"))
+    page = opened(computer(accept_downloads=False), reviewer="Ann Ł.")
+    expect(page.locator("#apply")).to_be_in_viewport()
+    page.dblclick(".same")
+    page.click(".same")
+    assert verdicts(page) == ["same (Ann Ł.)"]
+    with page.expect_download() as download:
+        page.click("#save")
+    assert download.value.failure() and "Nothing unsaved" not in page.inner_text("#bar")
+    command = ["gpuiris", "decide", "Ann's gallery", download.value.suggested_filename]
+    assert shlex.split(page.inner_text("#sent code")) == command
+    page.reload()
+    assert verdicts(page) == ["same (Ann Ł.)"] and "Nothing unsaved" not in page.inner_text("#bar")
+
+
+def test_namesakes_are_kept_apart_and_marks_outlast_the_pages(here, computer):
+    def write(applications, **columns):
+        table = pairs(["Lee"] * 3, ["Lee"] * 3, application_b=applications, **columns)
+        write_review(here, content(table, command="admit"))
+
+    write([1, 2, 3], evidence="=first", presented="mirrored", eyes_matched=1, other_unusable=True)
+    page = opened(computer(), reviewer="Ann")
+    shown = page.locator(".pair").nth(1).inner_text()
+    assert all(words in shown for words in ("application 2", "presented mirrored", "unusable"))
+    assert "no match" not in shown
+    page.keyboard.type("sdd")
+
+    write([1, 2, 4], evidence="second", **marked(("different", "Bo different"), ("",), ("",)))
+    page.reload()
+    assert verdicts(page) == ["", "disputed (Ann; Bo)", "different (Ann)"]
+    assert "the evidence has changed" in page.locator(".verdict").last.inner_text()
+    assert columns(saved(page), "application_a", "application_b", "mark", "evidence") == [
+        ("", "1", "same", "=first"),
+        ("", "2", "different", "=first"),
+        ("", "3", "different", "=first"),
+    ]
+
+
+def test_held_applicants_are_listed_and_a_dry_run_takes_no_marks(here, computer):
+    few = {name: SUMMARY[name] for name in ("time", "user", "threshold", "settings")}
+    applicants = held(AWKWARD, candidate="Lee", advice=AWKWARD[5])
+    write_review(here, content(held=[applicants], command="cases", summary=few | {"counts": {}}))
+    page = opened(computer())
+    assert "8 applicants are held" in page.inner_text("#counts")
+    expect(page.locator("#nothing")).to_be_hidden()
+    assert page.locator("#held td:first-child").all_inner_texts() == AWKWARD
+    look_up(page, "007")
+    cells = ["007", "4", "review", "Lee", "the name is taken", AWKWARD[5], SUMMARY["time"]]
+    assert page.locator("#held td").all_inner_texts() == cells
+
+    many, dry_run = held([f"h{n}" for n in range(5001)]), SUMMARY | {"dry_run": True}
+    write_review(here, content(pairs([0], [1]), held=[many], command="admit", summary=dry_run))
+    page.reload()
+    page.keyboard.type("jsc")
+    assert "cannot be applied" in page.inner_text("#apply") and verdicts(page) == [""]
+    expect(page.locator("button:visible")).to_have_count(0)
+    look_up(page, "h5000")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    expect(page.locator("#held td").first).to_have_text("h5000")
+
+
+def test_the_first_page_counts_contradicted_pairs_as_their_page_does(here, computer):
+    triangle = pairs([0, 0, 1], [1, 2, 2], cluster=1, score=0.3)
+    others = pairs(range(3, 503), range(503, 1003), cluster=range(2, 502))
+    write_review(here, content(triangle, others))
+    profile = computer()
+    first, page = opened(profile), opened(profile, "review/pairs-0001.html", "Ann")
+    for keys, left in (("dss", 498), ("kd", 497)):
+        page.keyboard.type(keys)
+        expect(page.locator("#progress")).to_have_text(f"{left} of 500 pairs undecided.")
+        expect(first.locator("#progress")).to_have_text(f"{left + 3} pairs undecided.")
+    write_review(here, content(triangle, others))
+    first.reload()
+    expect(first.locator("#progress")).to_have_text("500 pairs undecided.")
 
 
 def test_a_member_can_be_separated_from_a_cluster_and_from_a_flood(here, computer):
@@ -189,7 +244,7 @@ def test_a_member_can_be_separated_from_a_cluster_and_from_a_flood(here, compute
     assert sum(row["mark"] == "same" for row in rows) == 68
     look_up(page, "s69")
     page.keyboard.type("u")
-    assert [row["mark"] for row in saved(page)[3:]] == ["same"] * 68 + ["undo"] * 69
+    assert [row["mark"] for row in saved(page)[3:]][137:] == ["undo"] * 69
 
 
 # Whether the focus is whole in the window, and below the bar unless it is in it.
@@ -204,7 +259,8 @@ FOCUS_IS_CLEAR = """async () => {
 
 def test_the_bar_never_hides_the_focus(here, computer):
     write_review(
-        here, content(pairs(np.arange(80), 100 + np.arange(80), mark=["same"] * 79 + [""]))
+        here,
+        content(pairs(range(80), range(100, 180), **marked(*[("same", "Bo same")] * 79, ("",)))),
     )
     page = opened(computer())
     page.select_option("#order", "number")
@@ -280,14 +336,14 @@ def test_two_reviewers_decide_all_of_1200_clusters(here, computer):
     expect(bo.locator("#progress")).to_have_text("1 of 500 pairs undecided.")
     expect(bo.locator(".verdict").first).to_contain_text("disputed (Ann; Bo)")
     expect(bo.locator(".verdict").nth(1)).to_contain_text("same (")
-    bo.keyboard.type("jus")
+    bo.keyboard.type("jrs")
     cleared = next(name for name in to_clear if name != disputed)
     bo.goto((here / "second/review.html").as_uri())
     look_up(bo, cleared)
     with bo.expect_navigation():
         bo.keyboard.press("Enter")
     expect(bo.locator(".verdict")).to_contain_text("different (")
-    bo.keyboard.type("ju")
+    bo.keyboard.type("jr")
     saved(bo, "bo again.csv")
     gpuiris.decide("g", "bo again.csv")
     gpuiris.recluster("g", "second", "third")

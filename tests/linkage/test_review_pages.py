@@ -5,22 +5,24 @@ import stat
 
 import numpy as np
 import pytest
-from review_content import content, page_data, pairs, text
+from review_content import content, held, page_data, pairs, text
 from scipy.sparse.csgraph import connected_components
 
 from gpuiris.core.templates import Templates
 from gpuiris.formats.tables import Table
 from gpuiris.linkage.pictures import MASKED, pictures
-from gpuiris.linkage.review.cases import has_bridge
+from gpuiris.linkage.review.sections import has_bridge
 from gpuiris.linkage.review.writer import review_files, write_review
 
 
-def cases_in(folder):
-    return [case for path in review_files(folder) for case in page_data(path).get("cases", ())]
+def sections_in(folder):
+    return [
+        section for path in review_files(folder) for section in page_data(path).get("sections", ())
+    ]
 
 
-def names(cases):
-    return [(row["subject_a"], row["subject_b"]) for case in cases for row in case["rows"]]
+def names(sections):
+    return [(row["subject_a"], row["subject_b"]) for section in sections for row in section["rows"]]
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(20, 512), (7, 100), (3, 20), (1400, 8)])
@@ -54,15 +56,19 @@ def test_undecided_work_comes_first_and_the_least_convincing_of_it(here):
         pairs([11], [12], cluster=4, eyes_matched=1, valid_bits=900),
         pairs(*(20 + np.transpose(ring)), cluster=5),
         pairs([13], [14], cluster=6, mark="disputed", score=0.1),
+        pairs([30], [31], cluster=9, mark="reopened", score=0.05),
         pairs([15], [17], cluster=0, mark="different", contradicted=True),
         pairs([15, 16], [16, 17], cluster=7, mark="same"),
         pairs([18], [19], cluster=8, mark="same", matching_pairs=0, score=np.nan, valid_bits=0),
     ]
     write_review(here, content(*tables))
     assert [path.name for path in here.iterdir()] == ["review.html"]
-    assert [(c["cluster"], c["subjects"], c["shown"], c["weaknesses"]) for c in cases_in(here)] == [
+    assert [
+        (c["cluster"], c["subjects"], c["shown"], c["weaknesses"]) for c in sections_in(here)
+    ] == [
         (7, 3, 3, ["held by a single link"]),
         (6, 2, 1, []),
+        (9, 2, 1, []),
         (4, 2, 1, ["one eye only", "low overlap"]),
         (5, 6, 7, ["held by a single link"]),
         (3, 2, 1, []),
@@ -84,16 +90,16 @@ def test_a_flood_shows_every_member_and_can_be_finished(here, cluster):
         columns = ((a[i], b[i], {"score": scores[i], "mark": marks[i]}) for i in pieces)
         tables = (pairs(x, y, cluster=cluster, **more) for x, y, more in columns)
         write_review(here, content(*tables, drawn=drawn))
-        (case,) = cases_in(here)
-        return case
+        (section,) = sections_in(here)
+        return section
 
-    case = written(np.full(len(a), ""))
+    section = written(np.full(len(a), ""))
     everyone = {f"s{n}" for n in range(330)}
-    assert (case["pairs"], case["shown"], len(drawn)) == (len(a), 329, 329)
-    assert set(np.ravel(names([case]))) == set(case["others"]) == everyone
+    assert (section["pairs"], section["shown"], len(drawn)) == (len(a), 329, 329)
+    assert set(np.ravel(names([section]))) == {name for name, _ in section["others"]} == everyone
     assert (here / "review.html").stat().st_size < 400_000
 
-    shown = set(names([case]))
+    shown = set(names([section]))
     marked = np.array([(f"s{x}", f"s{y}") in shown for x, y in zip(a, b, strict=True)])
     assert scores[marked].max() < 0.01
     scores = scores[::-1]
@@ -115,21 +121,24 @@ def test_a_large_run_is_divided_and_loses_nothing(here):
     mine = [here / "review" / name for name in ("marks.csv", "pairs-0001 (Ann).html")]
     for path in [*mine, here / "review/.pairs-0001.html.k3x_9.partial"]:
         path.write_text("kept")
-    write_review(here, content(*tables, inconclusive=[unusable]))
+    write_review(here, content(*tables, inconclusive=[unusable], held=[held(ids + "h")]))
 
     expected = [(row["subject_a"], row["subject_b"]) for table in tables for row in table]
-    assert sorted(names(cases_in(here))) == sorted(expected)
+    assert sorted(names(sections_in(here))) == sorted(expected)
     directory = page_data(here / "review.html")["directory"]
     assert {here / page["file"] for page in directory} == set(review_files(here)[1:])
-    listed = []
+    listed, applicants = [], []
     for page in directory:
         data = page_data(here / page["file"])
         listed += [row[1] for row in data.get("inconclusive", ())]
-        subjects = np.unique(names(data.get("cases", ()))).tolist()
-        held = [name + end for name in subjects for end in ("", "_L", "_R", "_again")]
-        held += [name for row in data.get("inconclusive", ()) for name in row[:2]]
-        assert set(page["names"].split("\n")) == set(held) and page.get("pairs", 0) < 2500
-    assert listed == ids.tolist()
+        subjects = np.unique(names(data.get("sections", ()))).tolist()
+        applicants += [row[0] for row in data.get("held", ())]
+        named = [name + end for name in subjects for end in ("", "_L", "_R", "_again")]
+        named += [
+            name for row in data.get("inconclusive", data.get("held", ())) for name in row[:2]
+        ]
+        assert set(page["names"].split("\n")) == set(named) and page.get("pairs", 0) < 2500
+    assert listed == ids.tolist() and applicants == (ids + "h").tolist()
     assert {stat.S_IMODE(path.stat().st_mode) for path in review_files(here)} == {0o600}
 
     write_review(here, content())

@@ -1,11 +1,11 @@
-"""Sorts the pairs into cases, and chooses those to show where a case has too many.
+"""Sorts the pairs into sections, and chooses those to show where a section has too many.
 
-A case is what a reviewer sees together: a cluster, or a connected set of pairs that link nothing
-because they are doubted or cleared. A cluster's case has the cluster's number, and the others
-have negative numbers.
+A section is what a reviewer sees together: a cluster, or a connected set of pairs that link
+nothing because they are doubted or cleared. A cluster's section has the cluster's number, and the
+others have negative numbers.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,11 +15,11 @@ from gpuiris.formats.tables import Table
 from gpuiris.linkage.groups import Groups
 from gpuiris.linkage.marks import SAME
 
-# The most pairs that a case may have and still be shown whole. One `same` for each member settles
-# a cluster, but each doubtful pair needs a mark of its own, so many more of those are shown.
+# The most pairs that a section may have and still be shown whole. One `same` for each member
+# settles a cluster, but each doubtful pair needs a mark of its own, so many more are shown.
 MAX_CLUSTER_PAIRS, MAX_DOUBTFUL_PAIRS = 2_000, 50_000
 
-# A member is a subject in one case. Its key is the cluster's number, or 0, above these bits.
+# A member is a subject in one section. Its key is the cluster's number, or 0, above these bits.
 SUBJECT_BITS = 32
 
 _LINK = np.dtype([("a", np.int64), ("b", np.int64), ("row", np.int64), ("cost", np.float64)])
@@ -27,6 +27,11 @@ _LINK = np.dtype([("a", np.int64), ("b", np.int64), ("row", np.int64), ("cost", 
 
 def subject_of(members: Array) -> Array:
     return members & ((1 << SUBJECT_BITS) - 1)
+
+
+def subjects_in(table: Table, side: str = "") -> Iterator[tuple[str, int]]:
+    """Each row's subject, as its name and its application. `side` is "_a" or "_b" for pairs."""
+    return zip(table[f"subject{side}"].tolist(), table[f"application{side}"].tolist(), strict=True)
 
 
 def _spanning_forest(links: Array) -> Array:
@@ -53,28 +58,28 @@ def _totals(keys: Array, counts: Array) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True)
-class Chosen:
-    """The `rows` of a table to show, each with its case and its two members.
+class ChosenPairs:
+    """The `rows` of a table to show, each with its section and its two members.
 
-    The `spanning` pairs of a case are the fewest that join all its members.
+    The `spanning` pairs of a section are the fewest that join all its members.
     """
 
     rows: Array
-    case: Array
+    section: Array
     a: Array
     b: Array
     spanning: Array
 
 
-class Selection:
+class PairSelection:
     """Made in one pass over the pairs, in memory that grows with their subjects alone.
 
-    `subject_numbers` numbers the subjects' names from 0. `members` is in order, and
-    `member_pairs` and `member_case` have each one's count of pairs and its case.
+    `subject_numbers` numbers the subjects from 0. `members` is in order, and
+    `member_pairs` and `member_section` have each one's count of pairs and its section.
     """
 
     def __init__(self, tables: Iterable[Table]) -> None:
-        self.subject_numbers: dict[str, int] = {}
+        self.subject_numbers: dict[tuple[str, int], int] = {}
         self.members = self.member_pairs = np.empty(0, np.int64)
         forest, first_row = np.empty(0, _LINK), 0
         for table in tables:
@@ -90,19 +95,19 @@ class Selection:
         self._unclustered = Groups()
         outside = forest[forest["a"] >> SUBJECT_BITS == 0]
         self._unclustered.link(outside["a"], outside["b"])
-        self.member_case = self._case_of(self.members)
+        self.member_section = self._section_of(self.members)
         self._cluster_of_subject = np.zeros(len(self.subject_numbers), np.int64)
-        np.maximum.at(self._cluster_of_subject, subject_of(self.members), self.member_case)
+        np.maximum.at(self._cluster_of_subject, subject_of(self.members), self.member_section)
 
-        cases, pair_ends = _totals(self.member_case, self.member_pairs)
-        limits = np.where(cases > 0, MAX_CLUSTER_PAIRS, MAX_DOUBTFUL_PAIRS)
-        self._too_large = cases[pair_ends > 2 * limits]
+        sections, pair_ends = _totals(self.member_section, self.member_pairs)
+        limits = np.where(sections > 0, MAX_CLUSTER_PAIRS, MAX_DOUBTFUL_PAIRS)
+        self._too_large = sections[pair_ends > 2 * limits]
 
     def _members_of(self, table: Table) -> tuple[Array, Array]:
         numbers, cluster = self.subject_numbers, table.cluster.astype(np.int64)
         a, b = (
-            np.array([numbers.setdefault(name, len(numbers)) for name in names.tolist()], np.int64)
-            for names in (table.subject_a, table.subject_b)
+            np.array([numbers.setdefault(subject, len(numbers)) for subject in side], np.int64)
+            for side in (subjects_in(table, "_a"), subjects_in(table, "_b"))
         )
         return cluster << SUBJECT_BITS | a, cluster << SUBJECT_BITS | b
 
@@ -117,19 +122,19 @@ class Selection:
         links["cost"] = np.nan_to_num(table.score, nan=1.0) - 2 * preferred
         return links[~table.contradicted]
 
-    def _case_of(self, members: Array) -> Array:
+    def _section_of(self, members: Array) -> Array:
         cluster = members >> SUBJECT_BITS
         return np.where(cluster > 0, cluster, -1 - self._unclustered.of(members))
 
-    def choose(self, table: Table, first_row: int) -> Chosen:
-        """For a second pass. Of a large case, only the spanning and the marked pairs are shown."""
+    def choose(self, table: Table, first_row: int) -> ChosenPairs:
+        """For a second pass. A large section shows only its spanning and its marked pairs."""
         a, b = self._members_of(table)
         cluster = self._cluster_of_subject[subject_of(a)] * table.contradicted
         a, b = (
             np.where(cluster > 0, cluster << SUBJECT_BITS | subject_of(members), members)
             for members in (a, b)
         )
-        case = self._case_of(a)
+        section = self._section_of(a)
         spanning = np.isin(first_row + np.arange(len(table)), self._spanning_rows)
-        rows = np.flatnonzero(spanning | (table.mark != "") | ~np.isin(case, self._too_large))
-        return Chosen(rows, case[rows], a[rows], b[rows], spanning[rows])
+        rows = np.flatnonzero(spanning | (table.mark != "") | ~np.isin(section, self._too_large))
+        return ChosenPairs(rows, section[rows], a[rows], b[rows], spanning[rows])

@@ -11,8 +11,13 @@ function element(tag, className, ...children) {
   return made;
 }
 
+// A double click counts once.
+const onClick = (action) => (event) => {
+  if (event.detail < 2) action();
+};
+
 function button(className, label, action) {
-  return Object.assign(element("button", className, label), { onclick: action });
+  return Object.assign(element("button", className, label), { onclick: onClick(action) });
 }
 
 const numberFormat = new Intl.NumberFormat("en");

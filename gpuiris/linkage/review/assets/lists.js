@@ -1,4 +1,4 @@
-// The lists of inconclusive and conflicting records, and the directory of a large run's pages.
+// The lists of held applicants and of records, and the directory of a large run's pages.
 
 const RECORDS_AT_ONCE = 200;
 // A search shows this many of the names that it finds in a page, for this many pages.
@@ -12,9 +12,9 @@ class RecordList {
   #more = button("more", "", () => this.#extend());
   #waiting = [];
 
-  // Each row begins with a subject and an id.
-  constructor(kind, headings) {
-    this.rows = (data[kind] ?? []).map((cells) => ({ cells, text: searchable(cells.slice(0, 2)) }));
+  // Each row begins with the two names that can be looked up.
+  constructor(kind, headings, cellsOf = (row) => row) {
+    this.rows = (data[kind] ?? []).map((row) => ({ cells: cellsOf(row), text: searchable(row.slice(0, 2)) }));
     this.headings = headings;
     this.section = byId(kind);
     this.section.append(this.#table, this.#more);
@@ -33,11 +33,16 @@ class RecordList {
   #extend() {
     this.#table.append(...this.#waiting.splice(0, RECORDS_AT_ONCE).map((row) => tableRow("td", row.cells)));
     this.#more.hidden = !this.#waiting.length;
-    this.#more.textContent = `Show more (${counted(this.#waiting.length, "record")} left)`;
+    this.#more.textContent = `Show more (${counted(this.#waiting.length, "row")} left)`;
   }
 }
 
+const HELD_HEADINGS = ["Applicant", "Application", "Decision", "Candidate", "Reason", "What to do", "Applied"];
+const heldCells = ([subject, candidate, application, decision, ...rest]) =>
+  [subject, application || "", decision, candidate, ...rest];
+
 const recordLists = [
+  new RecordList("held", HELD_HEADINGS, heldCells),
   new RecordList("inconclusive", ["Subject", "Record", "Reason"]),
   new RecordList("conflicts", ["Subject", "Record", "Eye", "Group"]),
 ];
@@ -47,17 +52,9 @@ const directory = (data.directory ?? []).map((page) => (
 ));
 const pagesOfPairs = directory.filter((page) => page.pairs);
 
-// How many more pairs are undecided on each page than the run left, by this browser's marks.
-function changesByPage() {
-  const changes = new Map();
-  for (const pair of marks.pairs) {
-    const { page, inRun } = marks.on(pair).findLast((entry) => entry.page) ?? {};
-    if (!page) continue;
-    const before = isDecision(inRun.mark) && !inRun.contradicted;
-    changes.set(page, (changes.get(page) ?? 0) + before - isDecision(marks.verdict(pair, inRun).mark));
-  }
-  return changes;
-}
+// Only a page can count its undecided pairs. It leaves the count here, under its edition, once
+// this browser's marks have changed it.
+const UNDECIDED_PREFIX = "gpuiris-undecided:";
 
 function namesFound(page, query) {
   const names = page.names.split("\n").map((name) => ({ name, text: searchable([name]) }));
@@ -68,9 +65,8 @@ function namesFound(page, query) {
 
 // This changes only text, so a link keeps the focus.
 function refreshDirectory() {
-  const changes = changesByPage();
   for (const page of pagesOfPairs) {
-    page.left = page.undecided + (changes.get(page.file) ?? 0);
+    page.left = Number(stored(UNDECIDED_PREFIX + page.edition) ?? page.undecided);
     page.state.textContent = page.left ? `${numberFormat.format(page.left)} undecided` : "all decided";
   }
 }
@@ -83,7 +79,7 @@ function showDirectory(query) {
     link.href = page.file + (query ? `#${encodeURIComponent(query)}` : "");
     const holds = page.pairs
       ? `${counted(page.pairs, "pair")}, ${counted(page.clusters, "cluster")}`
-      : counted(page.records, "record");
+      : counted(page[page.kind], page.kind === "held" ? "applicant" : "record");
     const found = query && index < PAGES_WITH_NAMES ? namesFound(page, query) : "";
     return tableRow("td", [link, holds, page.state, found]);
   });

@@ -1,23 +1,59 @@
-// The marks that have been made in this browser, on any page of the run.
+// The marks that have been made in this browser, on any page of the run, and what they come to.
 //
 // Each is an entry of its own in localStorage, under a key that no other has. So a tab never
-// writes over what another tab has done. An entry has: key, names (two subjects), ids, mark,
-// reviewer, time, note, saved, and the page on which it was made with the pair's mark in the run.
+// writes over what another tab has done. An entry has the pair's names, applications, ids and
+// evidence; and mark, reviewer, time, note and saved. A page cannot tell whether a download
+// succeeded, so `saved` means only that the mark may have left the browser.
 
 const STORAGE_PREFIX = "gpuiris-review:";
 const RUN_PREFIX = `${STORAGE_PREFIX}${data.token}:`;
 const randomText = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
-const pairKey = (names) => JSON.stringify(names.toSorted());
 const isDecision = (mark) => mark === "same" || mark === "different";
+const isSameMark = (a, b) => a.reviewer === b.reviewer && a.time === b.time;
+const byTime = (a, b) => a.time - b.time;
 
-// A browser may refuse storage altogether, or have no room left.
+// Two people may have one name, so a subject is a name and an application.
+const subjectKey = (name, application) => `${application} ${name}`;
+const subjectKeys = ({ names, applications }) => names.map((name, side) => subjectKey(name, applications[side]));
+const pairKey = (pair) => JSON.stringify(subjectKeys(pair).sort());
+
+// Of the marks on one pair in order of time, those that stand. The gallery has the same rules.
+function standing(history) {
+  const latest = new Map();
+  const reviewers = new Set();
+  for (const entry of history) {
+    const { mark, reviewer } = entry;
+    if (mark === "reset" || (mark === "undo" && !reviewers.has(reviewer))) latest.clear();
+    else if (mark === "undo") latest.delete(reviewer);
+    else latest.set(reviewer, entry);
+    reviewers.add(reviewer);
+  }
+  return [...latest.values()];
+}
+
+// A reviewer who is unsure does not dispute one who has decided.
+function verdictOf(standingMarks) {
+  const given = new Set(standingMarks.map((entry) => entry.mark));
+  if (given.has("same") && given.has("different")) return "disputed";
+  return ["same", "different", "unsure", "reopened"].find((mark) => given.has(mark)) ?? "";
+}
+
+// A browser may refuse storage altogether, or have no room left. Either gives undefined.
 function tryStorage(action) {
   try {
-    return action(localStorage) ?? true;
+    return action(localStorage);
   } catch {
-    return false;
+    return undefined;
   }
 }
+
+const storedKeys = (prefix) => (tryStorage(Object.keys) ?? []).filter((key) => key.startsWith(prefix));
+const stored = (key) => tryStorage((storage) => storage.getItem(key));
+const unstore = (key) => tryStorage((storage) => storage.removeItem(key));
+const store = (key, text) => tryStorage((storage) => {
+  storage.setItem(key, text);
+  return true;
+});
 
 class Marks {
   #entries = new Map(); // by key
@@ -25,75 +61,61 @@ class Marks {
   #notStored = new Set(); // keys of the entries that only this tab holds
   #madeHere = new Set();
 
-  constructor() {
-    this.reload();
-  }
-
   reload() {
-    const stored = new Map();
-    tryStorage((storage) => {
-      for (const key of Object.keys(storage)) {
-        if (key.startsWith(RUN_PREFIX)) stored.set(key, storage.getItem(key));
-      }
-    });
-    for (const key of this.#entries.keys()) {
-      if (!stored.has(key) && !this.#notStored.has(key)) this.#drop(key);
-    }
-    for (const [key, text] of stored) this.receive(key, text);
+    for (const key of new Set([...this.#entries.keys(), ...storedKeys(RUN_PREFIX)])) this.receive(key);
   }
 
-  // Take in an entry as another tab has stored it. A `text` of null means that it was removed.
-  receive(key, text) {
-    if (!key.startsWith(RUN_PREFIX) || this.#notStored.has(key)) return;
+  // Take in an entry as another tab has stored or removed it.
+  receive(key) {
+    if (this.#notStored.has(key)) return;
     this.#drop(key);
-    if (text) this.#hold({ ...JSON.parse(text), key });
+    const text = stored(key);
+    // The pages of release 0.2.0 stored no applications or evidence.
+    if (text) this.#hold({ applications: [0, 0], evidence: "", ...JSON.parse(text), key });
   }
 
   #hold(entry) {
-    const pair = pairKey(entry.names);
+    const pair = pairKey(entry);
     this.#entries.set(entry.key, entry);
-    this.#byPair.set(pair, [...this.on(pair), entry].sort((a, b) => a.time - b.time));
+    this.#byPair.set(pair, [...this.on(pair), entry].sort(byTime));
   }
 
   #drop(key) {
     const entry = this.#entries.get(key);
     if (!entry) return;
-    const pair = pairKey(entry.names);
+    const pair = pairKey(entry);
     this.#entries.delete(key);
     this.#byPair.set(pair, this.on(pair).filter((other) => other !== entry));
+    if (!this.on(pair).length) this.#byPair.delete(pair);
   }
 
   #store({ key, ...entry }) {
-    const write = (storage) => storage.setItem(key, JSON.stringify(entry));
-    // If there is no room, other runs give up the marks that have been saved.
-    const makeRoom = (storage) => {
-      for (const other of Object.keys(storage)) {
-        const ofOtherRun = other.startsWith(STORAGE_PREFIX) && !other.startsWith(RUN_PREFIX);
-        if (ofOtherRun && JSON.parse(storage.getItem(other)).saved) storage.removeItem(other);
-      }
-    };
-    const stored = tryStorage(write) || (!this.forgetful && tryStorage(makeRoom) && tryStorage(write));
-    if (stored) this.#notStored.delete(key);
+    if (store(key, JSON.stringify(entry))) this.#notStored.delete(key);
     else this.#notStored.add(key);
   }
 
-  remove(entry) {
-    this.#drop(entry.key);
-    this.#notStored.delete(entry.key);
-    tryStorage((storage) => storage.removeItem(entry.key));
+  remove({ key }) {
+    this.#drop(key);
+    this.#notStored.delete(key);
+    unstore(key);
   }
 
-  // It replaces the reviewer's earlier mark on the pair, if that has not been saved.
-  add(fields) {
-    for (const earlier of this.unsavedBy(fields.reviewer, pairKey(fields.names))) {
-      if (earlier.mark !== "undo") this.remove(earlier);
-    }
-    // Times never repeat or run backwards, since they order the marks.
-    const time = Math.max(Date.now(), (this.on(pairKey(fields.names)).at(-1)?.time ?? 0) + 1);
-    const entry = { ...fields, key: RUN_PREFIX + randomText(), time, saved: false };
+  keep(fields) {
+    const entry = { ...fields, key: RUN_PREFIX + randomText() };
     this.#hold(entry);
     this.#store(entry);
     this.#madeHere.add(entry.key);
+  }
+
+  // A new mark replaces the reviewer's unsaved ones, but leaves a reset that it follows. Times
+  // order the marks, so its time is past theirs and past `after`, even if this clock is slow.
+  add(fields, after = 0) {
+    const pair = pairKey(fields);
+    for (const earlier of this.unsavedBy(fields.reviewer, pair)) {
+      if (earlier.mark !== "reset" || fields.mark === "reset") this.remove(earlier);
+    }
+    const time = Math.max(Date.now(), after + 1, (this.on(pair).at(-1)?.time ?? 0) + 1);
+    this.keep({ ...fields, time, saved: false });
   }
 
   on(pair) {
@@ -108,14 +130,12 @@ class Marks {
     return [...this.#entries.values()];
   }
 
-  get pairs() {
-    return [...this.#byPair.keys()].filter((pair) => this.on(pair).length);
+  get pairCount() {
+    return this.#byPair.size;
   }
 
   get unsavedCount() {
-    let count = 0;
-    for (const entries of this.#byPair.values()) count += entries.some((entry) => !entry.saved);
-    return count;
+    return [...this.#byPair.values()].filter((entries) => entries.some((entry) => !entry.saved)).length;
   }
 
   get unsavedHere() {
@@ -126,57 +146,43 @@ class Marks {
     return this.#notStored.size > 0;
   }
 
-  // The last undo on a pair, if any, and then each reviewer's latest mark since.
-  standing(pair) {
-    const entries = this.on(pair);
-    const undone = entries.findLastIndex((entry) => entry.mark === "undo");
-    const latest = new Map(entries.slice(undone + 1).map((entry) => [entry.reviewer, entry]));
-    return { undo: entries[undone], latest: [...latest.values()] };
-  }
-
-  // What the pair's mark will be once these are applied. `inRun` has its mark and reviewer so far.
-  verdict(pair, inRun) {
-    const { undo, latest } = this.standing(pair);
-    const replaced = undo || latest.some((entry) => entry.reviewer === inRun.reviewer);
-    const counting = inRun.mark && !replaced ? [inRun, ...latest] : latest;
-    const decisions = new Set(counting.map((entry) => entry.mark).filter((mark) => mark !== "unsure"));
-    const agreed = [...decisions][0] ?? (counting.length ? "unsure" : "");
-    const reviewers = new Set(counting.flatMap((entry) => entry.reviewer.split("; ")).filter(Boolean));
-    return { mark: decisions.size > 1 ? "disputed" : agreed, reviewers: [...reviewers].join("; ") };
-  }
-
+  // A mark that replaces or withdraws a saved one must keep that one's name. Returns whether any changed.
   rename(from, to) {
-    for (const entry of this.all.filter((entry) => entry.reviewer === from && !entry.saved)) {
-      this.#store(Object.assign(entry, { reviewer: to }));
+    let changed = false;
+    for (const entries of from === to ? [] : this.#byPair.values()) {
+      const own = entries.filter((entry) => entry.reviewer === from);
+      if (own.some((entry) => entry.saved)) continue;
+      for (const entry of own) this.#store(Object.assign(entry, { reviewer: to }));
+      changed ||= own.length > 0;
     }
+    return changed;
   }
 
-  // A table of every standing mark, saved before or not, so that the newest file is enough.
+  // Every mark, saved before or not. So the newest file is enough, and an `undo` always comes with
+  // the mark that it withdraws: by itself it would withdraw other reviewers' marks.
   saveAsTable() {
     this.reload();
     const cell = (text) => {
       const escape = data.escapedStarts.includes(text[0]) ? "'" : "";
       return `"${escape}${text.replaceAll('"', '""')}"`;
     };
-    const lines = ["\ufeffsubject_a,subject_b,id_a,id_b,mark,reviewer,time,note"];
-    const entries = this.pairs.flatMap((pair) => {
-      const { undo, latest } = this.standing(pair);
-      return undo ? [undo, ...latest] : latest;
-    });
-    for (const { names, ids, mark, reviewer, time, note } of entries.sort((a, b) => a.time - b.time)) {
-      lines.push([...names, ...ids, mark, reviewer, new Date(time).toISOString(), note].map(cell).join(","));
-    }
-    for (const entry of this.all.filter((entry) => !entry.saved)) {
-      this.#store(Object.assign(entry, { saved: true }));
+    const lines = ["\ufeffsubject_a,subject_b,id_a,id_b,mark,reviewer,time,note,application_a,application_b,evidence"];
+    for (const entry of this.all.sort(byTime)) {
+      const { names, ids, mark, reviewer, note, evidence } = entry;
+      const time = new Date(entry.time).toISOString();
+      const applications = entry.applications.map((number) => String(number || ""));
+      lines.push([...names, ...ids, mark, reviewer, time, note, ...applications, evidence].map(cell).join(","));
+      if (!entry.saved) this.#store(Object.assign(entry, { saved: true }));
     }
     return lines.join("\n") + "\n";
   }
 
-  // A pair that has unsaved marks keeps all of its entries.
+  // Of every run. A pair that has unsaved marks keeps all of its entries.
   forgetSaved() {
-    for (const entries of this.pairs.map((pair) => this.on(pair))) {
-      if (entries.every((entry) => entry.saved)) entries.forEach((entry) => this.remove(entry));
-    }
+    const entries = storedKeys(STORAGE_PREFIX).map((key) => ({ ...JSON.parse(stored(key)), key })).concat(this.all);
+    const names = (entry) => JSON.stringify(entry.names.toSorted());
+    const unsaved = new Set(entries.filter((entry) => !entry.saved).map(names));
+    for (const entry of entries) if (!unsaved.has(names(entry))) this.remove(entry);
   }
 }
 
@@ -184,8 +190,6 @@ const marks = new Marks();
 
 // A reviewer who gives no name gets one for this browser. Without it, two such reviewers would
 // count as one, and the later would overrule the earlier instead of disputing the pair.
-const UNNAMED = (() => {
-  const made = `unnamed ${randomText().slice(-6)}`;
-  return tryStorage((storage) => (storage["gpuiris-unnamed"] ??= made)) || made;
-})();
+const UNNAMED = stored("gpuiris-unnamed") ?? `unnamed ${randomText().slice(-6)}`;
+store("gpuiris-unnamed", UNNAMED);
 const reviewerName = () => byId("reviewer").value.trim() || UNNAMED;

@@ -1,6 +1,6 @@
 // The bar, the keyboard, and what keeps the page in step with the marks.
 
-const allPairs = cases.flatMap((inCase) => inCase.pairs);
+const undecidedCount = () => allPairs.filter((pair) => !pair.decided).length;
 const searchQuery = () => byId("search").value.trim().toLowerCase();
 let listedPairs = [];
 let current = null; // the pair that last had the focus
@@ -12,21 +12,21 @@ const FILTERS = {
   unsaved: (pair) => pair.unsaved,
 };
 const ORDERS = {
-  doubt: (inCase) => inCase.rank + (inCase.decided ? cases.length : 0),
-  score: (inCase) => inCase.bestScore,
-  size: (inCase) => -inCase.subjects,
-  number: (inCase) => inCase.cluster || Number.MAX_SAFE_INTEGER,
+  doubt: (section) => section.rank + (section.decided ? sections.length : 0),
+  score: (section) => section.bestScore,
+  size: (section) => -section.subjects,
+  number: (section) => section.cluster || Number.MAX_SAFE_INTEGER,
 };
 
 // Making a mark does not call this, so nothing moves under the reviewer's hand.
 function show() {
   const query = searchQuery();
   const key = ORDERS[byId("order").value];
-  const found = fitting(cases.toSorted((a, b) => key(a) - key(b)), query);
-  for (const inCase of found) inCase.list(query, FILTERS[byId("filter").value]);
-  const shown = found.filter((inCase) => inCase.listed.length);
-  byId("clusters").replaceChildren(...shown.map((inCase) => inCase.node));
-  listedPairs = shown.flatMap((inCase) => inCase.listed);
+  const found = fitting(sections.toSorted((a, b) => key(a) - key(b)), query);
+  for (const section of found) section.list(query, FILTERS[byId("filter").value]);
+  const shown = found.filter((section) => section.listed.length);
+  byId("clusters").replaceChildren(...shown.map((section) => section.node));
+  listedPairs = shown.flatMap((section) => section.listed);
   current = null;
 
   const counts = [shown.length, showDirectory(query), ...recordLists.map((list) => list.show(query))];
@@ -36,48 +36,62 @@ function show() {
 
 function whyNothingIsShown(query, filteredOut) {
   if (filteredOut) return [`No pair here is ${byId("filter").value}.`];
-  if (!query) return ["There is nothing to review."];
+  if (!query) return ["No pair is left to review, and no applicant or record is listed."];
   if (!data.directory) {
     const link = element("a", "", "Look it up in all pages.");
     link.href = `../review.html#${encodeURIComponent(query)}`;
     return ["No subject or record on this page has that name. ", link];
   }
   return [
-    "No subject or record of that name is in a pair, inconclusive or in conflict in this run. ",
+    "No subject or record of that name is in a pair, held, inconclusive or in conflict in this run. ",
     element("code", "", "gpuiris show GALLERY SUBJECT"),
     " tells whether a subject is enrolled.",
   ];
 }
 
 function showStatus() {
-  const unsaved = marks.unsavedCount;
-  const undecided = allPairs.filter((pair) => !pair.decided).length;
+  refreshDirectory();
   let progress = "";
-  if (allPairs.length) progress = `${numberFormat.format(undecided)} of ${counted(allPairs.length, "pair")} undecided.`;
+  if (allPairs.length) progress = `${numberFormat.format(undecidedCount())} of ${counted(allPairs.length, "pair")} undecided.`;
   if (pagesOfPairs.length) {
     progress = `${counted(pagesOfPairs.reduce((sum, page) => sum + page.left, 0), "pair")} undecided.`;
   }
   byId("progress").textContent = progress;
-  byId("unsaved").textContent = unsaved ? `${counted(unsaved, "mark")} unsaved` : "Nothing unsaved";
+
+  const unsaved = marks.unsavedCount;
+  let state = "Nothing unsaved";
+  if (marks.pairCount) state = `${counted(marks.pairCount, "mark")} sent to downloads`;
+  if (unsaved) state = `${counted(unsaved, "mark")} unsaved`;
+  byId("unsaved").textContent = state;
   byId("unsaved").className = unsaved ? "warning" : "note";
   byId("storage").hidden = !marks.forgetful;
 }
 
-// With no case, any pair's marks may have changed.
-function marksChanged(inCase) {
-  for (const changed of inCase ? [inCase] : cases) changed.refresh();
-  if (pagesOfPairs.length) refreshDirectory();
+// `changed` are the pairs whose marks may have changed.
+function marksChanged(changed = allPairs) {
+  refreshPairs(changed);
+  const key = UNDECIDED_PREFIX + byId("data").dataset.edition;
+  if (undecidedCount() === (data.undecided ?? 0)) unstore(key);
+  else store(key, undecidedCount());
   showStatus();
 }
 
-function act(pair, mark, wholeCase = false) {
-  if (wholeCase) mark === "undo" ? pair.case.undoAll() : pair.case.markAll(mark);
-  else mark === "undo" ? pair.undo() : pair.mark(mark);
-  marksChanged(pair.case);
+// A reviewer who gives a name after making some marks takes those marks over.
+function takeOverUnnamedMarks() {
+  if (marks.rename(UNNAMED, reviewerName())) marksChanged();
+}
+
+function act(pair, mark, wholeSection = false) {
+  if (data.dryRun) return;
+  takeOverUnnamedMarks();
+  if (wholeSection) mark === "undo" ? pair.section.undoAll() : pair.section.markAll(mark);
+  else if (mark === "undo") pair.undo();
+  else if (mark !== "reset" || pair.verdict) pair.mark(mark);
+  marksChanged(pair.section.pairs);
 }
 
 function focusOn(pair) {
-  pair?.case.reveal(pair.case.listed.indexOf(pair));
+  pair?.section.reveal(pair.section.listed.indexOf(pair));
 }
 
 function step(by) {
@@ -94,28 +108,34 @@ function nextPair(wanted) {
 const focusedPair = () => pairOfNode.get(document.activeElement.closest(".pair"));
 
 // The focus goes on to what the reviewer has not yet marked, and after the last to the save button.
-function markByKey(mark, wholeCase) {
+function markByKey(mark, wholeSection) {
   const pair = focusedPair();
-  if (!pair) return;
+  if (!pair || data.dryRun) return;
   const wasDecided = pair.decided;
-  act(pair, mark, wholeCase);
-  if (mark === "undo" || (wasDecided && !wholeCase)) return;
-  const next = nextPair((other) => !other.decided && !other.myEntry);
+  act(pair, mark, wholeSection);
+  if (mark === "undo" || mark === "reset" || (wasDecided && !wholeSection)) return;
+  const next = nextPair((other) => !other.decided && (other.verdict === "reopened" || !other.myMark));
   if (next) focusOn(next);
   else byId("save").focus({ preventScroll: true });
 }
 
 function save() {
+  if (data.dryRun) return;
   // A note that is still being typed is kept when its field loses the focus.
   if (document.activeElement.matches(".pair input")) focusedPair().node.focus();
+  takeOverUnnamedMarks();
   const table = new Blob([marks.saveAsTable()], { type: "text/csv" });
-  const name = byId("reviewer").value.trim().replace(/[^\p{L}\p{N}]+/gu, "-");
-  const download = name ? `marks-${name}.csv` : "marks.csv";
+  // A browser renames a file whose name is taken, and the command would then apply the old one.
+  const time = new Date().toISOString().slice(0, 19).replace(/[-:]/g, "");
+  const words = `marks ${byId("reviewer").value.slice(0, 40)} ${time}`;
+  const download = `${words.replace(/[^\p{L}\p{N}]+/gu, "-")}.csv`;
   Object.assign(element("a"), { href: URL.createObjectURL(table), download }).click();
+  for (const name of document.querySelectorAll(".file")) name.textContent = download;
+  byId("sent").hidden = false;
   marksChanged();
 }
 
-const MARK_KEYS = { s: "same", d: "different", x: "unsure", u: "undo" };
+const MARK_KEYS = { s: "same", d: "different", x: "unsure", u: "undo", r: "reset" };
 const OTHER_KEYS = {
   j: () => step(1),
   k: () => step(-1),
@@ -170,22 +190,33 @@ new ResizeObserver(() => {
   document.documentElement.style.setProperty("--bar-height", `${byId("bar").offsetHeight}px`);
 }).observe(byId("bar"));
 
+// The reviewer's name is one for all tabs, so that nobody disputes their own marks.
+const REVIEWER_KEY = "gpuiris-reviewer";
+
+function readStorage() {
+  byId("reviewer").value = stored(REVIEWER_KEY) ?? byId("reviewer").value;
+  if (!data.dryRun) marks.reload();
+  marksChanged();
+}
+
 // Another tab may change thousands of entries at once, so the page follows after a pause.
 let pendingRefresh = 0;
-addEventListener("storage", (event) => {
-  if (event.key) marks.receive(event.key, event.newValue);
-  else marks.reload();
-  pendingRefresh ||= setTimeout(() => {
-    pendingRefresh = 0;
-    marksChanged();
-  }, 100);
+addEventListener("storage", ({ key }) => {
+  if (data.dryRun) return;
+  if (!key || key === REVIEWER_KEY) readStorage();
+  else if (key.startsWith(UNDECIDED_PREFIX)) showStatus();
+  else if (key.startsWith(RUN_PREFIX)) {
+    marks.receive(key);
+    pendingRefresh ||= setTimeout(() => {
+      pendingRefresh = 0;
+      marksChanged();
+    }, 100);
+  }
 });
-addEventListener("pageshow", (event) => {
-  if (!event.persisted) return;
-  marks.reload();
-  marksChanged();
+addEventListener("pageshow", (event) => event.persisted && readStorage());
+addEventListener("beforeunload", (event) => {
+  if (marks.unsavedHere || marks.forgetful) event.preventDefault();
 });
-addEventListener("beforeunload", (event) => marks.unsavedHere && event.preventDefault());
 
 function searchForFragment() {
   byId("search").value = new URLSearchParams(`name=${location.hash.slice(1)}`).get("name");
@@ -201,7 +232,7 @@ byId("search").oninput = byId("filter").onchange = byId("order").onchange = () =
 // The counts at the top lead to their lists, or to the first page of a long one.
 for (const link of document.querySelectorAll("[data-list]")) {
   const { list } = link.dataset;
-  const page = directory.find(({ file }) => file.includes(`/${list}-`));
+  const page = directory.find(({ kind }) => kind === list);
   if (page) link.href = page.file;
   else {
     link.onclick = (event) => {
@@ -213,17 +244,18 @@ for (const link of document.querySelectorAll("[data-list]")) {
     };
   }
 }
-byId("save").onclick = save;
+byId("save").onclick = onClick(save);
 byId("forget").onclick = () => {
+  if (!confirm("Forget the saved marks of every run? Any that are in no file, and have not been applied, are lost.")) return;
   marks.forgetSaved();
+  storedKeys(UNDECIDED_PREFIX).forEach(unstore);
   marksChanged();
 };
-byId("reviewer").value = tryStorage((storage) => storage.getItem("gpuiris-reviewer") ?? "") || "";
+byId("reviewer").oninput = () => store(REVIEWER_KEY, byId("reviewer").value);
 byId("reviewer").onchange = () => {
-  tryStorage((storage) => storage.setItem("gpuiris-reviewer", byId("reviewer").value));
-  marks.rename(UNNAMED, reviewerName());
+  takeOverUnnamedMarks();
   marksChanged();
 };
 
-marksChanged();
+readStorage();
 searchForFragment();
