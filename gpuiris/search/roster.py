@@ -59,6 +59,10 @@ class Roster:
         if time.monotonic() - self._polled >= POLL_SECONDS or not self.usable:
             self._poll()
 
+    def expire(self) -> None:
+        """Have the next `wait` ask the scheduler for its workers, however lately that was done."""
+        self._polled -= POLL_SECONDS
+
     def _report(self, message: str) -> None:
         if message not in self._reported:
             self._reported.add(message)

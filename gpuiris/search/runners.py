@@ -1,7 +1,6 @@
 """Where tasks run: in this process, or on a dask cluster."""
 
-from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -9,11 +8,11 @@ from importlib.util import find_spec
 from gpuiris.backends.installation import visible_gpus
 from gpuiris.backends.protocol import Capacity
 from gpuiris.core.errors import ClusterError
-from gpuiris.core.limits import TooManyHitsError, check_hit_count
+from gpuiris.core.limits import check_hit_count
 from gpuiris.core.progress import log
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Templates, chunks
-from gpuiris.search import batching
+from gpuiris.search.base_runner import Advance, Outcomes, Runner
 from gpuiris.search.indexing import build_indexes
 from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import (
@@ -26,67 +25,9 @@ from gpuiris.search.tasks import (
     task_segments,
 )
 
-Advance = Callable[[int], None]  # is told of pairs as they are done
-Outcomes = Iterator[tuple[ProbeRange, Outcome]]
+__all__ = ["LocalRunner", "Runner", "find_hits", "find_pairs", "running"]
 
 EVERY_GPU_FROM_SECONDS = 60  # on one GPU. A shorter search would not repay starting the workers.
-
-
-class Runner(ABC):
-    @property
-    @abstractmethod
-    def description(self) -> str:
-        """What the tasks run on, for the summary."""
-
-    @abstractmethod
-    def capacity(self, setup: Setup) -> Capacity:
-        """Of the backend that does a task."""
-
-    @abstractmethod
-    def execute(self, setup: Setup, batches: Sequence[ProbeRange], advance: Advance) -> Outcomes:
-        """Each batch's outcome, in order."""
-
-    def run(self, setup: Setup, batches: Iterable[ProbeRange], advance: Advance) -> Outcomes:
-        """The outcomes of consecutive batches, in order. Neighbours may come joined into one."""
-        remaining = deque(batches)
-        joined = batching.joined(setup, list(remaining), self.capacity(setup))
-        try:
-            for batch, outcome in self._completed(setup, joined, advance):
-                while remaining and remaining[0].stop <= batch.stop:
-                    remaining.popleft()
-                yield batch, outcome
-        except TooManyHitsError:
-            if max(map(len, joined)) <= max(map(len, remaining)):
-                raise
-            # The limit is on the batches as they were given, and so the same on every backend.
-            yield from self._completed(setup, list(remaining), advance)
-
-    def _completed(self, setup: Setup, batches: Sequence[ProbeRange], advance: Advance) -> Outcomes:
-        """With the exact searches for the probes that the index cannot serve, or serves short."""
-        planned = batching.with_unindexed_apart(setup, batches, self.capacity(setup))
-        gathered: list[Outcome] = []
-        for batch, outcome in self.execute(setup, planned, advance):
-            if batch.chosen is not None:
-                gathered.append(outcome)
-                continue
-            if gathered:
-                due, later = zip(*(_split(early, batch) for early in gathered), strict=True)
-                outcome = Outcome.merge([outcome, *due], batch, setup.goal)
-                gathered = [rest for rest in later if len(rest.hits)]
-            if short := batching.short_of_top(setup, batch, outcome.hits.probe):
-                ((_, exact),) = self.execute(setup, [short], advance)
-                hits = Hits.join([outcome.hits, exact.hits]).distinct()
-                outcome = Outcome.merge(
-                    [Outcome(hits, outcome.work + exact.work)], batch, setup.goal
-                )
-            yield batch, outcome
-
-
-def _split(outcome: Outcome, batch: ProbeRange) -> tuple[Outcome, Outcome]:
-    """The hits of the probes up to the batch's last, with all the work; and the other hits."""
-    hits = outcome.hits
-    due = (hits.gallery if batch.probes is None else hits.probe) < batch.stop
-    return Outcome(hits[due], outcome.work), Outcome(hits[~due], Counter())
 
 
 class LocalRunner(Runner):
@@ -141,9 +82,7 @@ class EveryGpuRunner(LocalRunner):
     def description(self) -> str:
         return self._cluster.description if self._cluster else self._description
 
-    def run(self, setup: Setup, batches: Iterable[ProbeRange], advance: Advance) -> Outcomes:
-        batches = list(batches)
-        pairs = sum(batch.pairs(setup.gallery) for batch in batches)
+    def expect(self, setup: Setup, pairs: int) -> None:
         seconds = pairs / pairs_per_second(setup.goal, setup.method, self.capacity(setup))
         if not self._cluster and self._gpus > 1 and seconds >= EVERY_GPU_FROM_SECONDS:
             from gpuiris.search.dask_runner import dask_runner
@@ -154,6 +93,10 @@ class EveryGpuRunner(LocalRunner):
             except (ClusterError, OSError, RuntimeError) as error:
                 log.warning(f"Only one GPU is used, as the workers did not start: {error}")
                 self._gpus = 1
+
+    def run(self, setup: Setup, batches: Iterable[ProbeRange], advance: Advance) -> Outcomes:
+        batches = list(batches)
+        self.expect(setup, sum(batch.pairs(setup.gallery) for batch in batches))
         if self._cluster:
             return self._cluster.run(setup, batches, advance)
         return super().run(setup, batches, advance)

@@ -36,7 +36,7 @@ def batch_size(gallery: Gallery, top: int | None = None) -> int:
 
 
 def _view(templates: Templates, rows: slice) -> Templates:
-    """With the valid bits, which need not be counted again."""
+    """These rows of `templates`, with their counts of valid bits, and without a copy."""
     codes, masks = templates.codes[rows], templates.masks[rows]
     return Templates.counted(codes, masks, templates.columns, templates.valid_bits[rows])
 
@@ -49,9 +49,9 @@ class ProbeRange:
     meets only the records enrolled before it. The records in `set_aside` do not search, though
     later records are searched against them. `source` is all the probes that `probes` is cut from.
 
-    The last two fields are a runner's. With `chosen`, only the probes of those numbers search,
-    exactly whatever the method, and `probes` holds only them. With `unindexed_apart`, the
-    probes that the method's index cannot serve are left to such a range.
+    Only a runner sets the last two fields. A range with `chosen` holds just the probes of those
+    numbers, and is searched exhaustively whatever the method. A range with `unindexed_apart`
+    skips the probes that the method's index cannot serve, because a `chosen` range has them.
     """
 
     start: int
@@ -70,7 +70,7 @@ class ProbeRange:
         return np.arange(self.start, self.stop) if self.chosen is None else self.chosen
 
     def parts(self, size: int) -> list["ProbeRange"]:
-        """Each holds no more than its own probes, so it can be sent to a worker."""
+        """Consecutive ranges of up to `size` probes."""
         numbers = self.numbers
         return [
             replace(
@@ -130,7 +130,7 @@ class ProbeRange:
         return (self.start + self.stop - 1) * len(self) // 2
 
     def segments(self, gallery: Gallery) -> range:
-        """Those that the probes meet, and the rest of the last one's block."""
+        """The segments that the probes meet, rounded up to a whole block."""
         every = range(len(gallery.manifest.segments))
         if self.probes is not None:
             return every
@@ -220,7 +220,7 @@ def blocks_of(
 
 
 def pairs_per_second(goal: Goal, method: Method, capacity: Capacity) -> float:
-    """Very roughly."""
+    """A rough rate, for sizing tasks."""
     bits = len(goal.scoring.shifts) * goal.scoring.geometry.bits
     return capacity.bits_per_second * (1 if method.exact else method.usual_speedup) / bits
 

@@ -1,8 +1,8 @@
-"""What runs on a dask worker. Tasks name the gallery, and never carry it."""
+"""What runs on a dask worker. Tasks name the gallery and their probes, and carry neither."""
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from gpuiris.gallery import Gallery
 from gpuiris.gallery.manifest import Stamp
 from gpuiris.gallery.stored_file import BUDGET
 from gpuiris.methods.base import Goal, Method
+from gpuiris.search.delivery import received
+from gpuiris.search.probe_files import ProbeArrays, ProbePaths
 from gpuiris.search.tasks import Outcome, ProbeRange, search_segments
 
 # One task uses all of a worker's cores or its whole GPU, however many threads dask gave it.
@@ -81,7 +83,16 @@ def search(
     method: Method,
     probes: ProbeRange,
     segments: Sequence[int],
+    delivered: ProbePaths | ProbeArrays | None = None,
+    first_row: int = 0,
 ) -> Outcome:
-    """`backend` is the one that the greeting named, so that no task falls back to another."""
+    """`backend` is the one that the greeting named, so that no task falls back to another.
+
+    Probes that are not the gallery's own records are the rows of `delivered` from `first_row` on.
+    """
     with _busy:
-        return search_segments(_snapshot(name), choose(backend)[0], goal, method, probes, segments)
+        gallery = _snapshot(name)
+        if delivered is not None:
+            rows = slice(first_row, first_row + len(probes))
+            probes = replace(probes, probes=received(delivered, rows, gallery.geometry.columns))
+        return search_segments(gallery, choose(backend)[0], goal, method, probes, segments)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import pickle
 import shutil
 import socket
 import subprocess
@@ -11,19 +12,23 @@ import time
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
 from conftest import ROOT, need
-from helpers import cli, hurried, part, parts_saved, people, tables, wait_for
+from helpers import as_dict, bits, cli, hurried, part, parts_saved, people, tables, wait_for
 
 import gpuiris
 from gpuiris.backends import choose
 from gpuiris.core.errors import ClusterError
+from gpuiris.core.templates import Templates
 from gpuiris.gallery import memory
 from gpuiris.search import worker
 from gpuiris.search.checkpoint import Checkpoint
+from gpuiris.search.probe_files import FiledProbes
+from gpuiris.search.runners import find_hits
 from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import ProbeRange
 
@@ -31,7 +36,7 @@ dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 
 from gpuiris.search import dask_runner as cluster  # noqa: E402
-from gpuiris.search import local_cluster, roster  # noqa: E402
+from gpuiris.search import delivery, local_cluster, roster  # noqa: E402
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 METHODS = ["exhaustive", "cascade", "bloom"]
@@ -110,6 +115,63 @@ def test_a_run_goes_on_when_all_its_workers_are_replaced(threads, monkeypatch):
     summary = dedup_while(threads, monkeypatch, lambda: (resize(threads, 0), resize(threads, 2)))
     # The first new worker may finish the run before the second has been checked.
     assert tables("run") == tables("whole") and summary["backend"][:6] in ("3 dask", "4 dask")
+
+
+@pytest.mark.parametrize("way", ["their own files", "new files", "network"])
+def test_probes_are_delivered_once_and_no_task_carries_them(way, threads, monkeypatch):
+    setup = Setup.make(gpuiris.Gallery("g"), gpuiris.Settings(threshold=0.3))
+    probes, task_bytes = setup.gallery.sample(256), []
+    if way == "their own files":
+        probes = FiledProbes.write([probes], probes.geometry)
+    deliver = Mock(wraps=cluster.deliver)
+    monkeypatch.setattr(cluster, "deliver", deliver)
+    monkeypatch.setattr(cluster, "task_segments", lambda *_: 4)
+    with distributed.Client(threads, set_as_default=False) as client:
+        runner, submit = cluster.DaskRunner(client, setup, way != "network"), client.submit
+
+        def weighed(function, *arguments, **options):
+            task_bytes.append(len(pickle.dumps(arguments)))
+            return submit(function, *arguments, **options)
+
+        monkeypatch.setattr(client, "submit", weighed)
+        assert as_dict(find_hits(setup, probes, runner)) == as_dict(find_hits(setup, probes))
+        assert deliver.call_count == 4 and len(task_bytes) > 12 and max(task_bytes) < 2000
+        wait_for(lambda: not threads.scheduler.tasks)  # no worker keeps a probe
+
+
+def test_a_file_of_probes_is_private_and_has_no_name(here):
+    probes = Templates.pack(*bits(0, 5, 3, 21))
+    filed = FiledProbes.write([probes[:3], probes[3:]], probes.geometry)
+    got = delivery.received(filed.location, slice(2, 4), 21)
+    for status in map(os.stat, filed.location.paths):
+        assert (status.st_nlink, status.st_mode & 0o077) == (0, 0)
+    for name in ("codes", "masks", "valid_bits"):
+        assert np.array_equal(getattr(got, name), getattr(probes, name)[2:4])
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_probes_are_sent_again_when_their_worker_is_lost(moment, threads, monkeypatch):
+    setup = Setup.make(gpuiris.Gallery("g"), gpuiris.Settings(threshold=0.3))
+    probes, lost = setup.gallery.sample(64), []
+    with distributed.Client(threads, set_as_default=False) as client:
+        runner, scatter = cluster.DaskRunner(client, setup, local=False), client.scatter
+
+        def lose(address):
+            if not lost:
+                lost.extend(w for w in threads.workers.values() if w.address == address)
+                threads.sync(lost[0].close)
+                wait_for(lambda: address not in threads.scheduler.workers)
+
+        def scatter_and_lose(data, workers, **options):
+            if moment == "before":
+                lose(workers[0])
+            futures = scatter(data, workers, **options)
+            lose(workers[0])
+            return futures
+
+        monkeypatch.setattr(client, "scatter", scatter_and_lose)
+        assert as_dict(find_hits(setup, probes, runner)) == as_dict(find_hits(setup, probes))
+    assert lost
 
 
 def test_a_run_without_workers_says_so_and_stops(threads, monkeypatch, caplog):
