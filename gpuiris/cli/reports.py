@@ -26,6 +26,10 @@ def search(summary: dict[str, Any]) -> None:
         share = f", with {100 * work['fraction']:.3g}% of an exhaustive search's bit comparisons"
         share *= summary["method"] != "exhaustive"
         print(f"Searched {work['pairs']:,} pairs in {summary['search_seconds']:.3g} s{share}.")
+    if (canaries := summary["canaries"])["planted"]:
+        print(
+            f"Canaries: missed {canaries['missed']:,} of {canaries['planted']:,} planted matches."
+        )
     if method := misses.get("inherited_from"):
         print(f"The older pairs are from a run by {method}, and what it missed is still missing.")
     if misses["mates"]:

@@ -125,6 +125,12 @@ class Method:
     def exact(self) -> bool:
         return False
 
+    @property
+    def tuned_miss_rate(self) -> float | None:
+        """The share of planted mates that it is meant to miss. A run that misses far more of its
+        canaries is stopped. None for a method that promises nothing."""
+        return 0.0 if self.exact else None
+
     @classmethod
     def fit(cls, gallery: Gallery, backend: Backend, goal: Goal, options: Options) -> Self:
         """Take what `options` leaves open from the gallery."""

@@ -1,8 +1,10 @@
-"""Artificial mates that only just match, for tuning an inexact method and estimating its misses.
+"""Artificial mates that only just match, for tuning an inexact method and measuring misses.
 
 A mate is its original with parts replaced by an impostor's, under another record's mask, and
 rotated. Real noise spares a code's stable bits, and this does not, so it errs on the hard side.
 """
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,6 +41,29 @@ def _kept_bits(
     return np.repeat(patches * np.uint8(0xFF), PATCH_BYTES, axis=-1)[..., :row_bytes]
 
 
+def _unrotated_mates(
+    originals: Templates, goal: Goal, speckled: bool, random: np.random.Generator
+) -> Templates:
+    scoring, count = goal.scoring, len(originals)
+    # Rotated far round, a donor is an impostor even if it is a copy of the original.
+    donors = originals[random.permutation(count)].rotated(originals.columns // 3).codes
+    masks = originals.masks[random.permutation(count)]
+    valid = np.maximum(count_bits(masks & originals.masks), 1)
+    aims = goal.threshold - random.uniform(-BAND / 4, 5 * BAND / 4, count)
+    kept = _kept_bits(originals, least_agreement(scoring, aims, valid) / valid, speckled, random)
+    return Templates(originals.codes & kept | donors & ~kept, masks, originals.columns)
+
+
+def _rotate_in_place(mates: Templates, shifts: Array) -> None:
+    for shift in np.unique(shifts):
+        rotated = mates[shifts == shift].rotated(shift)
+        mates.codes[shifts == shift], mates.masks[shifts == shift] = rotated.codes, rotated.masks
+
+
+def _within_band(matches: Hits, goal: Goal) -> Hits:
+    return matches[goal.scoring.score(matches.differing, matches.valid) >= goal.threshold - BAND]
+
+
 def plant(
     originals: Templates, backend: Backend, goal: Goal, seed: int, speckled: bool = False
 ) -> tuple[Templates, Hits]:
@@ -48,19 +73,28 @@ def plant(
     single bits. In the hits the original is the probe, and both rows are the same.
     """
     random, scoring, count = np.random.default_rng(seed), goal.scoring, len(originals)
-    # Rotated far round, a donor is an impostor even if it is a copy of the original.
-    donors = originals[random.permutation(count)].rotated(originals.columns // 3).codes
-    masks = originals.masks[random.permutation(count)]
-    valid = np.maximum(count_bits(masks & originals.masks), 1)
-    aims = goal.threshold - random.uniform(-BAND / 4, 5 * BAND / 4, count)
-    kept = _kept_bits(originals, least_agreement(scoring, aims, valid) / valid, speckled, random)
-    mates = Templates(originals.codes & kept | donors & ~kept, masks, originals.columns)
-    shifts = random.choice(scoring.shifts, count)
-    for shift in np.unique(shifts):
-        rotated = mates[shifts == shift].rotated(shift)
-        mates.codes[shifts == shift], masks[shifts == shift] = rotated.codes, rotated.masks
+    mates = _unrotated_mates(originals, goal, speckled, random)
+    _rotate_in_place(mates, random.choice(scoring.shifts, count))
     pairs = np.array([np.arange(count)] * 2)
-    hits = backend.score_pairs(
-        originals, mates, pairs, scoring, np.full(count, goal.min_key)
-    ).by_pair()
-    return mates, hits[scoring.score(hits.differing, hits.valid) >= goal.threshold - BAND]
+    hits = backend.score_pairs(originals, mates, pairs, scoring, np.full(count, goal.min_key))
+    return mates, _within_band(hits.by_pair(), goal)
+
+
+def plant_without_backend(
+    originals: Templates, goal: Goal, seed: int, most: int
+) -> tuple[Templates, Hits]:
+    """Up to `most` mates that landed in the band, for testing a backend, and a hit for each.
+
+    In the hits the original is the probe. Each pair is scored only at the shift that it was
+    planted with, so a search may find a better score, but never a worse one.
+    """
+    random, rows = np.random.default_rng(seed), np.arange(len(originals))
+    mates = _unrotated_mates(originals, goal, False, random)
+    common = mates.masks & originals.masks
+    differing = count_bits((mates.codes ^ originals.codes) & common)
+    shifts = random.choice(goal.scoring.shifts, len(rows))
+    hits = Hits.of(rows, rows, differing, count_bits(common), shifts)
+    hits = _within_band(hits[goal.matches(hits)], goal)[:most]
+    mates = mates[hits.gallery]
+    _rotate_in_place(mates, hits.shift)
+    return mates, replace(hits, gallery=np.arange(len(hits)))

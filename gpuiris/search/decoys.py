@@ -1,7 +1,8 @@
 """Measures the false matches that the calibration only predicts.
 
 A decoy is a probe that has been rotated far round. It has no mate, so whatever it matches in the
-whole gallery is a false match. One decoy is searched for every hundred probes.
+whole gallery is a false match. One decoy is searched for every hundred probes. The run's
+canaries go in the same batches, so that one pass over the gallery serves both.
 """
 
 import math
@@ -11,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from gpuiris.core.progress import log, track
-from gpuiris.core.scores import Scoring
-from gpuiris.core.templates import Array, chunks
+from gpuiris.core.scores import Hits, Scoring
+from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.search.artefacts import Fetch, Grade, Grader
+from gpuiris.search.base_runner import Advance
 from gpuiris.search.calibration import Tail
+from gpuiris.search.canaries import Canaries, CanaryCount, search_canaries
 from gpuiris.search.runners import Runner, find_hits
 from gpuiris.search.setup import Setup
 from gpuiris.search.threshold import Threshold
@@ -45,16 +48,33 @@ def _rotation(scoring: Scoring) -> int | None:
     return None
 
 
-def _search(setup: Setup, runner: Runner, rows: Array, fetch: Fetch, rotation: int) -> _Matches:
+def _search_mixed(
+    setup: Setup, runner: Runner, decoys: Templates, canaries: Canaries, advance: Advance
+) -> tuple[Hits, CanaryCount]:
+    """The decoys' hits. The two kinds are shuffled, so that every task has its share of both."""
+    both = Templates.join([decoys, canaries.templates])
+    order = np.random.default_rng(0).permutation(len(both))
+    hits = find_hits(setup, both[order], runner, advance).renumbered(probes=order)
+    of_decoys = hits.probe < len(decoys)
+    return hits[of_decoys], canaries.count(setup, hits[~of_decoys].offset(-len(decoys), 0))
+
+
+def _search(
+    setup: Setup, runner: Runner, rows: Array, fetch: Fetch, rotation: int, canaries: Canaries
+) -> tuple[_Matches, CanaryCount]:
     gallery, goal = setup.gallery, setup.goal
     grader = Grader(gallery, goal)
     count, doubted, decoys, scores = 0, 0, [np.empty(0, np.int64)], [np.empty(0)]
-    with track("Searching decoys", len(rows) * gallery.end, "pairs") as advance:
+    pairs = (len(rows) + len(canaries)) * gallery.end
+    with track("Searching decoys and canaries", pairs, "pairs") as advance:
         for chunk in chunks(len(rows), DECOYS_AT_ONCE):
             probes = fetch(rows[chunk])
             # Stripes would match their crowd at any rotation.
             probes = probes[(probes.valid_bits > 0) & ~grader.is_extreme(probes)].rotated(rotation)
-            hits = find_hits(setup, probes, runner, advance)
+            if chunk.start == 0:
+                hits, canary_count = _search_mixed(setup, runner, probes, canaries, advance)
+            else:
+                hits = find_hits(setup, probes, runner, advance)
             hits = hits[goal.matches(hits)]
             counted = hits[
                 grader.grades(hits, probes.__getitem__, gallery.templates) >= Grade.PLAIN
@@ -62,7 +82,7 @@ def _search(setup: Setup, runner: Runner, rows: Array, fetch: Fetch, rotation: i
             decoys.append(count + counted.probe)
             scores.append(goal.scoring.score(counted.differing, counted.valid))
             count, doubted = count + len(probes), doubted + len(hits) - len(counted)
-    return _Matches(count, np.concatenate(decoys), np.concatenate(scores), doubted)
+    return _Matches(count, np.concatenate(decoys), np.concatenate(scores), doubted), canary_count
 
 
 def _measured_tail(threshold: Threshold, matches: _Matches, size: int) -> Tail | None:
@@ -84,21 +104,23 @@ def _measured_tail(threshold: Threshold, matches: _Matches, size: int) -> Tail |
 
 
 def search_decoys(
-    setup: Setup, runner: Runner, probe_rows: range, fetch: Fetch, pairs: int
-) -> tuple[Setup, dict[str, Any] | None]:
+    setup: Setup, runner: Runner, probe_rows: range, fetch: Fetch, pairs: int, canaries: Canaries
+) -> tuple[Setup, dict[str, Any] | None, CanaryCount]:
     """Search decoys made from the probes `fetch(probe_rows)`, ahead of a search of `pairs`.
 
-    Returns the setup, with a stricter threshold if a derived one proves too loose, and what was
-    measured at the threshold that was searched. With under a hundred probes there is no decoy.
+    Returns the setup, with a stricter threshold if a derived one proves too loose, and what the
+    decoys and the `canaries` measured at the threshold that was searched. With under a hundred
+    probes there is no decoy.
     """
     rotation, size = _rotation(setup.goal.scoring), len(setup.gallery)
     count = len(probe_rows) // PROBES_PER_DECOY
     if not count or not rotation or not size:
-        return setup, None
+        return setup, None, search_canaries(setup, runner, canaries)
     drawn = np.random.default_rng(5).choice(len(probe_rows), count, replace=False)
-    matches = _search(setup, runner, probe_rows.start + np.sort(drawn), fetch, rotation)
+    rows = probe_rows.start + np.sort(drawn)
+    matches, canary_count = _search(setup, runner, rows, fetch, rotation, canaries)
     if not matches.count:
-        return setup, None
+        return setup, None, canary_count
     searched, decoy_pairs = setup.threshold, matches.count * size
     rate = searched.calibration.false_rate(searched.value)
     if tail := _measured_tail(searched, matches, size):
@@ -109,7 +131,7 @@ def search_decoys(
         )
         setup = Setup.make(setup.gallery, setup.settings, setup.goal.top, threshold)
     remaining = int(np.count_nonzero(matches.score <= setup.threshold.value))
-    return setup, {
+    measured = {
         "count": matches.count,
         "pairs": decoy_pairs,
         "threshold": searched.value,
@@ -118,3 +140,4 @@ def search_decoys(
         "doubted_matches": matches.doubted,
         "measured_false_pairs": remaining * pairs / decoy_pairs,
     }
+    return setup, measured, canary_count

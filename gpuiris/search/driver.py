@@ -15,6 +15,13 @@ from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates
 from gpuiris.core.version import VERSION
 from gpuiris.search.artefacts import Fetch
+from gpuiris.search.canaries import (
+    CanaryCount,
+    canaries_wanted,
+    judge_canaries,
+    plant_canaries,
+    search_canaries,
+)
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.coverage import RemovalWatch, reconcile_hits
 from gpuiris.search.crowds import Crowds
@@ -29,7 +36,7 @@ TIMED_FROM_BITS = 1e13  # bit comparisons; no backend needs an hour for fewer
 
 
 def _exhaustive_rate(setup: Setup) -> float:
-    """Pairs a second."""
+    """How many pairs this machine's backend searches in a second."""
     scoring, capacity = setup.goal.scoring, setup.backend.capacity
     if capacity.resident_bytes:  # a sample would not fill a device, whose kernels have been timed
         return pairs_per_second(setup.goal, setup.method, capacity)
@@ -106,6 +113,7 @@ def summarise(
     scoring, work = setup.goal.scoring, checkpoint.work.copy()
     seconds = work.pop("nanoseconds", 0) / 1e9
     baseline = work["pairs"] * len(scoring.shifts) * scoring.geometry.bits
+    canaries = CanaryCount(**checkpoint.record.get("canaries", {}))
     return {
         "version": VERSION,
         "gallery": str(setup.gallery.path),
@@ -119,8 +127,9 @@ def summarise(
         "workload": {**work, "fraction": work["bit_comparisons"] / baseline if baseline else None},
         "search_seconds": seconds,
         "decoys": checkpoint.record.get("decoys"),
+        "canaries": asdict(canaries),
         "estimated_misses": worse_misses(
-            estimate_misses(setup), checkpoint.record.get("inherited_misses")
+            estimate_misses(setup, canaries), checkpoint.record.get("inherited_misses")
         ),
     }
 
@@ -133,16 +142,32 @@ def with_decoys(
     fetch: Fetch,
     pairs: int,
 ) -> Setup:
-    """Search the decoys of a run that has not begun, and record the setup that they leave."""
-    if checkpoint.done or "decoys" in checkpoint.record:
-        return setup
-    setup, decoys = search_decoys(setup, runner, probe_rows, fetch, pairs)
-    checkpoint.set_record({**checkpoint.record, **setup.record(), "decoys": decoys})
+    """Search the decoys and canaries that go ahead of a search for `probe_rows`, and record them
+    with the setup that they leave. Raises `MissedCanariesError` if the search loses matches.
+
+    A run that has begun keeps its decoys. It may go on with another backend or other workers, so
+    it gets canaries again.
+    """
+    probes_left = len(range(max(probe_rows.start, checkpoint.done), probe_rows.stop))
+    runner.expect(setup, min(pairs, probes_left * len(setup.gallery)))
+    wanted, record = canaries_wanted(setup, probes_left, pairs), dict(checkpoint.record)
+    canaries = plant_canaries(setup, wanted, pairs)
+    if checkpoint.done or "decoys" in record:
+        count = search_canaries(setup, runner, canaries)
+    else:
+        searched = setup
+        setup, decoys, count = search_decoys(setup, runner, probe_rows, fetch, pairs, canaries)
+        record |= setup.record() | {"decoys": decoys}
+        if setup is not searched:  # the threshold has tightened, and the method was fitted anew
+            count = search_canaries(setup, runner, plant_canaries(setup, wanted, pairs))
+    record.setdefault("canaries", asdict(judge_canaries(setup, runner, count, pairs)))
+    if record != checkpoint.record:
+        checkpoint.set_record(record)
     return setup
 
 
 @dataclass(frozen=True)
-class Found:
+class ProbeResults:
     """An identification's ranked `hits`, the probes that were `set_aside`, and its final setup."""
 
     setup: Setup
@@ -153,7 +178,7 @@ class Found:
 
 def search_for_probes(
     setup: Setup, runner: Runner, probes: Templates, checkpoint: Checkpoint, provenance: Provenance
-) -> Found:
+) -> ProbeResults:
     pairs = len(probes) * len(setup.gallery)
     setup = with_decoys(setup, runner, checkpoint, range(len(probes)), probes.__getitem__, pairs)
     threshold = announce(setup, pairs)
@@ -167,4 +192,4 @@ def search_for_probes(
         rows = audited_rows(setup.settings.audit, 0, len(probes))
         truth = true_matches(setup, runner, probes[rows])
         summary["audit"] = audit(len(rows), np.array([rows[truth.probe], truth.gallery]), [hits])
-    return Found(setup, hits, set_aside, summary)
+    return ProbeResults(setup, hits, set_aside, summary)

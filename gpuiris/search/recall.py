@@ -14,11 +14,13 @@ from gpuiris.core.templates import Array, Templates
 from gpuiris.methods.base import ProbeBatch
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.methods.planted import BAND, plant
+from gpuiris.search.canaries import CanaryCount
 from gpuiris.search.runners import Runner, find_hits
 from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import batch_size
 
 PLANTED_ROWS = 8192  # of a segment, among which the planted mates are sought
+ENOUGH_CANARIES = 1000  # to show a miss rate of 0.1%, which is the cascade's default
 
 
 def wilson_interval(successes: int, trials: int) -> list[float]:
@@ -29,6 +31,15 @@ def wilson_interval(successes: int, trials: int) -> list[float]:
 
     interval = binomtest(int(successes), int(trials)).proportion_ci(method="wilson")
     return [float(interval.low), float(interval.high)]
+
+
+def _estimate(planted: int, missed: int) -> dict[str, Any]:
+    return {
+        "rate": missed / planted if planted else None,
+        "interval": wilson_interval(missed, planted),
+        "mates": planted,
+        "band": BAND,
+    }
 
 
 def _plant_and_search(setup: Setup) -> dict[str, Any]:
@@ -52,25 +63,22 @@ def _plant_and_search(setup: Setup) -> dict[str, Any]:
             np.full(len(hits), segment.first + rows),
         )
         block = setup.method.block(gallery, setup.backend, [segment])
-        # Its arrays are not the search's blocks, and should make way for those.
+        # Under another search's name, a device evicts this block before any of the run's own.
         block = replace(block, search="planted mates")
         found = setup.method.queue(ProbeBatch(gallery, setup.backend, goal, request), [block])()
         found = found.offset(0, -segment.first)
         planted += len(hits)
         missed += len(hits) - int((found.gallery == originals[hits.probe][found.probe]).sum())
-    rate = missed / planted if planted else None
-    return {
-        "rate": rate,
-        "interval": wilson_interval(missed, planted),
-        "mates": planted,
-        "band": BAND,
-    }
+    return _estimate(planted, missed)
 
 
-def estimate_misses(setup: Setup) -> dict[str, Any]:
-    """The share missed of mates that score within `band` of the threshold."""
+def estimate_misses(setup: Setup, canaries: CanaryCount) -> dict[str, Any]:
+    """The share missed of mates that score within `band` of the threshold: of the run's
+    `canaries` if it had enough, and else of mates that are sought in a part of the gallery."""
     if setup.method.exact:
         return {"rate": 0.0, "interval": [0.0, 0.0], "mates": 0, "band": BAND}
+    if canaries.planted >= ENOUGH_CANARIES:
+        return _estimate(canaries.planted, canaries.missed)
     key = (
         setup.method.name,
         asdict(setup.method),

@@ -110,6 +110,10 @@ class Cascade(Method):
         return not self.bits
 
     @property
+    def tuned_miss_rate(self) -> float:
+        return 0.0 if self.exact else 1 - self.recall
+
+    @property
     def index_settings(self) -> Any:
         if self.exact:
             return None
