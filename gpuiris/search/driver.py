@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.core.errors import ClusterError
+from gpuiris.core.errors import BackendError, ClusterError
 from gpuiris.core.progress import duration, log, track
 from gpuiris.core.provenance import Provenance
 from gpuiris.core.scores import Hits
@@ -81,7 +81,7 @@ def advance_to_end(
                 last_finish = now
                 removals.look()
                 checkpoint.add(batch.stop, outcome.hits, work)
-    except ClusterError:
+    except (BackendError, ClusterError):
         checkpoint.save()
         raise
     except KeyboardInterrupt:
