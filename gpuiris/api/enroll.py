@@ -15,7 +15,12 @@ from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.formats.sources import GallerySource
 from gpuiris.gallery.writer import Writer, writing
-from gpuiris.linkage.collisions import Source, refuse_collisions
+from gpuiris.linkage.collisions import (
+    InputRange,
+    refuse_collisions,
+    refuse_other_spellings,
+    refuse_strangers,
+)
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,9 @@ def _prefixed(labels: Labels, prefix: str) -> Labels:
     return Labels(ids, subjects, labels.eyes)
 
 
-def _append(writer: Writer, intake: Intake, min_valid: float, prefix: str) -> list[Source]:
+def _append(writer: Writer, intake: Intake, min_valid: float, prefix: str) -> list[InputRange]:
     """Append the usable records, and return where they came from."""
-    sources = [] if writer.before is None else [Source("the gallery", 0)]
+    sources = [] if writer.before is None else [InputRange("the gallery", 0)]
     previous, loose_files = None, False
     for origin, records in intake.read(writer.end):
         if intake.reading is not previous:
@@ -51,7 +56,7 @@ def _append(writer: Writer, intake: Intake, min_valid: float, prefix: str) -> li
             one_person = bool((records.labels.subjects == records.labels.subjects[:1]).all())
             is_gallery = isinstance(intake.reading, GallerySource)
             if is_gallery or not (one_person and loose_files):
-                sources.append(Source(origin, writer.end, is_gallery))
+                sources.append(InputRange(origin, writer.end, is_gallery))
             previous, loose_files = intake.reading, one_person and not is_gallery
         shares = records.templates.valid_bits / records.templates.geometry.bits
         usable = shares > min_valid
@@ -69,7 +74,7 @@ def _append(writer: Writer, intake: Intake, min_valid: float, prefix: str) -> li
     return sources
 
 
-def _replace_older(writer: Writer, first_new: int) -> int:
+def _replace_older(writer: Writer, first_new: int, same_subjects: bool) -> int:
     """Remove the records whose ids have come again. A new one inherits the labels that it lacks."""
     if writer.before is None:
         return 0
@@ -77,7 +82,10 @@ def _replace_older(writer: Writer, first_new: int) -> int:
     older = writer.before.find("ids", ids)
     old, order = writer.before.labels(older), np.argsort(ids)
     newer = first_new + order[np.searchsorted(ids[order], old.ids)]
-    new = writer.preview().labels(newer)
+    preview = writer.preview()
+    if not same_subjects:
+        refuse_strangers(writer.before, older, preview, newer)
+    new = preview.labels(newer)
     subjects = np.where(new.subjects != b"", new.subjects, old.subjects)
     eyes = np.where(new.eyes != UNKNOWN_EYE, new.eyes, old.eyes)
     lacking = (subjects != new.subjects) | (eyes != new.eyes)
@@ -109,7 +117,8 @@ def enroll(
 
     With `replace`, a record takes the place of the enrolled one that has its id. `prefix` goes in
     front of every id and subject. Subjects' names that collide between sources are refused,
-    unless `same_subjects` says that they are the same people.
+    and so is a replacement that does not match its subject's usable captures, unless
+    `same_subjects` says that they are the same people.
     """
     require_number("min_valid", min_valid, 0, 1)
     options = InputOptions(format, id_from, labels, encoder, skip_bad, allow_mismatch)
@@ -120,9 +129,11 @@ def enroll(
         enrolled = writer.end - first_new
         if before is None and not enrolled:
             raise InputError("The input holds no usable record, so no gallery was created.")
-        replaced = _replace_older(writer, first_new) if replace and enrolled else 0
+        replaced = _replace_older(writer, first_new, same_subjects) if replace and enrolled else 0
         if enrolled and len(sources) > 1 and not same_subjects:
             refuse_collisions(writer.preview(), sources, first_new)
+        if enrolled and before is not None and not allow_mismatch:
+            refuse_other_spellings(writer.preview(), first_new)
         counts = {"enrolled": enrolled, "replaced": replaced, "skipped": len(intake.skipped)}
         writer.commit("enroll", Provenance.of([*inputs, labels]), counts, intake.encoder)
     templates = len(before or ()) + enrolled - replaced

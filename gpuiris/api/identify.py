@@ -35,6 +35,7 @@ from gpuiris.linkage.status import status_counts
 from gpuiris.methods.base import Goal
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.driver import search_for_probes
+from gpuiris.search.inversion import refuse_inverted
 from gpuiris.search.probes import Probes
 from gpuiris.search.runners import running
 from gpuiris.search.settings import Settings
@@ -134,6 +135,8 @@ def _search(
     with running(setup) as runner:
         found = search_for_probes(setup, runner, probes.templates, checkpoint, provenance)
         setup, hits = found.setup, found.hits
+        if intake.sign_is_unknown:
+            refuse_inverted(setup, runner, probes.templates, hits)
         records = WithProbes(setup.gallery, probes.templates, probes.labels)
         doubts = doubts_of_hits(setup, runner, records, hits)
     gallery_labels, matching = setup.gallery.labels(hits.gallery), setup.goal.matches(hits)

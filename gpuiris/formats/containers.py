@@ -1,6 +1,7 @@
 """`.npz`, `.npy` and `.h5` files as named arrays that are read or written a slice at a time."""
 
 import math
+import os
 import shutil
 import tempfile
 import zipfile
@@ -16,6 +17,8 @@ import numpy as np
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import make_folder, replacing
 from gpuiris.core.templates import Array
+
+MAX_VIRTUAL_DEPTH = 4  # virtual datasets made of virtual datasets that are checked
 
 # Says from an array's name whether it will be read. Of the others, only the shape is given.
 Wanted: TypeAlias = Callable[[str], object]
@@ -97,6 +100,13 @@ def npy_shape(path: Path) -> tuple[int, ...]:
         return _npy_header(stream)[0]
 
 
+def npy_start(path: Path, count: int) -> Array:
+    """Up to `count` of the first values, flat. None of a pickled array's."""
+    with path.open("rb") as stream:
+        dtype = _npy_header(stream)[2]
+        return np.empty(0) if dtype.hasobject else np.fromfile(stream, dtype, count)
+
+
 class _MatlabDataset:
     """A matrix that MATLAB saved as HDF5, with the axes back in the order that MATLAB shows."""
 
@@ -126,6 +136,49 @@ def _matlab_variable(name: str, dataset: h5py.Dataset) -> Any:
     return _MatlabDataset(dataset)
 
 
+def _source_path(holder: Path, name: str) -> Path | None:
+    """The source file of a virtual dataset in the file `holder`, sought where HDF5 seeks it."""
+    if name == ".":
+        return holder
+    relative = Path(Path(name).name if Path(name).is_absolute() else name)
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(holder.parent))
+    folders = [*filter(None, prefixes.split(os.pathsep)), str(holder.parent), "."]
+    paths = [Path(name)] if Path(name).is_absolute() else []
+    paths += [Path(folder, relative) for folder in folders]
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _require_readable(file: h5py.File, name: str, depth: int = 0) -> None:
+    """HDF5 reports a missing filter as a failed read, and fills in for a missing source."""
+    dataset = file.get(name)
+    if dataset is None:
+        link = file.get(name, getlink=True)
+        where = link.filename if isinstance(link, h5py.ExternalLink) else file.filename
+        raise InputError(f"the dataset '{name}' is missing from {where}. Copy that file again.")
+    if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
+        raise InputError(f"'{name}' must be a dataset.")
+    creation = dataset.id.get_create_plist()
+    for number, _, _, label in map(creation.get_filter, range(creation.get_nfilters())):
+        if not h5py.h5z.filter_avail(number):
+            raise InputError(
+                f"'{name}' is compressed by the HDF5 filter {label.decode()[:40] or number}, which "
+                "is not installed. Save it with gzip or uncompressed, or set HDF5_PLUGIN_PATH to "
+                "the filter's folder; the package hdf5plugin has the common ones."
+            )
+    sources = dataset.virtual_sources() if dataset.is_virtual and depth < MAX_VIRTUAL_DEPTH else ()
+    for source_file, source_name in dict.fromkeys((s.file_name, s.dset_name) for s in sources):
+        if "%b" in source_file + source_name:  # a numbered series, which ends where its files do
+            continue
+        path = _source_path(Path(file.filename), source_file.replace("%%", "%"))
+        if path is None:
+            raise InputError(
+                f"'{name}' is a virtual dataset, and its part {source_file} is missing. Put that "
+                "file beside this one."
+            )
+        with h5py.File(path, "r", locking=False) as source:
+            _require_readable(source, source_name.replace("%%", "%"), depth + 1)
+
+
 @contextmanager
 def open_h5(path: Path, wanted: Wanted) -> Iterator[Mapping[str, Any]]:
     with h5py.File(path, "r", locking=False) as file:
@@ -137,9 +190,8 @@ def open_h5(path: Path, wanted: Wanted) -> Iterator[Mapping[str, Any]]:
             if not wanted(name):
                 shape = item.shape if is_dataset else ()
                 arrays[name] = Unread(shape[::-1] if from_matlab else shape)
-            elif not is_dataset:
-                raise InputError(f"'{name}' must be a dataset.")
             else:
+                _require_readable(file, name)
                 arrays[name] = _matlab_variable(name, item) if from_matlab else item
         yield arrays
 

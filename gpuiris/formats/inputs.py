@@ -139,8 +139,9 @@ class Inputs:
             self._makers.append(partial(self._array_source, found.file))
 
     def _refuse_unread_masks(self, codes: Sequence[Found], advice: str) -> None:
+        code_paths = {code.path for code in self._codes}
         for code, mask in possible_masks(codes, self._files):
-            if not holds_codes(Found(mask)):
+            if mask not in code_paths and not holds_codes(Found(mask)):
                 raise unread_mask(code, mask, advice.format(stem=code.stem))
 
     def _with_masks(self, codes: Sequence[Found], endings: Sequence[str]) -> list[Found]:
@@ -150,9 +151,9 @@ class Inputs:
         if paired[0].mask is None:
             self._refuse_unread_masks(paired, f"Save it beside the code as {{stem}}{endings[0]}")
         self._used_masks.update(code.mask for code in paired if code.mask)
-        stems = {code.stem for code in codes}
+        stems, code_paths = {code.stem for code in codes}, {code.path for code in codes}
         for file in self._files:
-            ending = file.ending(endings)
+            ending = None if file.path in code_paths else file.ending(endings)
             is_eye_mask = "_seg_" in file.path.name  # HDBIF's mask of the whole eye image
             if ending and file.without(ending).stem not in stems and not is_eye_mask:
                 self.ignored.append((str(file.path), "it is a mask, and its code is missing"))

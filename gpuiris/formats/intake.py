@@ -12,7 +12,7 @@ from gpuiris.core.progress import log, track
 from gpuiris.core.records import Records, failed_encodings, quoted
 from gpuiris.core.templates import Geometry, Templates
 from gpuiris.formats.arrays import AXES_ADVICE
-from gpuiris.formats.fit import SAMPLE, FitCheck
+from gpuiris.formats.fit import MIN_BATCH, OVERRULE, SAMPLE, FitCheck
 from gpuiris.formats.fit.plausibility import code_fault, flat_list_fault, mask_fault
 from gpuiris.formats.inputs import Input, Inputs
 from gpuiris.formats.sheets import LabelTable
@@ -47,6 +47,8 @@ class Intake:
       are too few to refuse the input. It stays empty under `allow_mismatch`.
     - `ignored`: (file, cause) of each file that looks like a template and is not read.
     - `unmasked`: the number of records that came with no mask.
+    - `sign_is_unknown`: only a search can show whether the codes are inverted; see
+      `search.inversion`. It is false under `allow_mismatch`.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Intake:
         self.misfits: list[tuple[str, str]] = []
         self.ignored = found.ignored
         self.unmasked = 0
+        self.sign_is_unknown = False
         self.reading: Source | None = None  # the source of the chunk that `read` gave last
         self.count = sum(source.count for source in self._sources)
         self.geometry = self._common_geometry()
@@ -109,14 +112,17 @@ class Intake:
         templates = Templates(records.templates.codes, masks, records.templates.columns)
         return Records(templates, records.labels)
 
+    def _may_be_flat_list(self, source: Source) -> bool:
+        """A 2-D array is a template if the gallery, or many other inputs, have its shape."""
+        return source.is_bare_matrix and self._gallery is None and len(self._sources) < MIN_BATCH
+
     def _checked(self, chunk: Chunk, source: Source, first: int, fit: FitCheck | None) -> Records:
         records = chunk.records
         failures = {**failed_encodings(records.templates), **chunk.failures}
         # A wrong layout comes first: it can be why records look like failures.
         if fit is not None:
-            is_unconfirmed = source.is_bare_matrix and self._gallery is None
-            if is_unconfirmed and (cause := flat_list_fault(records.templates)):
-                raise InputError(f"{source.name}: {cause}.")
+            if self._may_be_flat_list(source) and (cause := flat_list_fault(records.templates)):
+                raise InputError(f"{source.name}: {cause}. {OVERRULE}")
             usable = np.ones(len(records), bool)
             usable[list(failures)] = False
             fit.add(source.name, records, usable, first)
@@ -144,6 +150,7 @@ class Intake:
                 first_number += first
         if fit is not None:
             fit.finish()
+            self.sign_is_unknown = fit.sign_is_unknown
 
 
 def _geometry_advice(source: Source, expected: Geometry) -> str:

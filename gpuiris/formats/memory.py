@@ -38,8 +38,11 @@ def _label_array(value: Any, from_matlab: bool) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind == "U" and from_matlab:
         return np.strings.rstrip(value)  # a character matrix is padded with spaces
     if np.ma.isMaskedArray(value) or not isinstance(value, np.ndarray):
-        # Going through a list keeps long integers exact, and makes a masked label None.
         value = on_host(value)
+        if getattr(getattr(value, "dtype", None), "kind", None) == "f":
+            # Floats keep their type, which says how many of their digits are exact.
+            return np.ma.filled(np.asanyarray(value), np.nan)
+        # Going through a list keeps long integers exact, and makes a masked label None.
         return np.array(value.tolist() if hasattr(value, "tolist") else value, object)
     return value
 

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gpuiris.core.errors import InputError
 from gpuiris.formats.arrays import role_of
 from gpuiris.formats.blame import blamed
-from gpuiris.formats.containers import npy_shape, open_h5, open_npz
+from gpuiris.formats.containers import npy_shape, npy_start, open_h5, open_npz
 from gpuiris.formats.finding import Found
-from gpuiris.formats.mask_files import looks_like_mask
+from gpuiris.formats.mask_files import in_mask_folder, looks_like_mask
 from gpuiris.formats.matlab import open_mat, variable_names
 from gpuiris.formats.tools import FORMATS, hdbif, masek, open_iris, usit
 from gpuiris.formats.tools.base import Format
@@ -24,6 +26,7 @@ OPENERS: dict[str, Callable[..., Any]] = {
 }
 NPY_CODE_ENDINGS = ("_codes.npy", "_code.npy", "codes.npy", ".npy")
 NPY_MASK_ENDINGS = ("_masks.npy", "_mask.npy", "masks.npy")
+CODE_SAMPLE, CODE_BALANCE = 1 << 18, 0.1  # values read, and how far from a half are set in a code
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".joblib")
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".zst")
@@ -72,13 +75,26 @@ def _matlab(file: Found) -> Recognised | PassedOver:
     )
 
 
+def _npy_is_mask(file: Found) -> bool:
+    """A word such as "mano" or "noise" in its name may be a person's name. The file holds codes
+    all the same if it has a mask of its own, or if about half of its bits are set."""
+    if not looks_like_mask(file):
+        return False
+    if any(file.path.with_name(file.stem + ending).exists() for ending in NPY_MASK_ENDINGS):
+        return False
+    if file.ending(NPY_MASK_ENDINGS) or in_mask_folder(file):
+        return True
+    values = npy_start(file.path, CODE_SAMPLE)
+    is_numeric = values.dtype.kind in "biuf" and len(values) > 0
+    return not (is_numeric and abs(np.mean(values > 0) - 0.5) < CODE_BALANCE)
+
+
 def _npy(file: Found) -> Recognised | PassedOver:
-    if looks_like_mask(file):
-        return PassedOver()
+    file = file.without(file.ending(NPY_CODE_ENDINGS) or "")
     with blamed(file.path):
-        if len(npy_shape(file.path)) < 2 and not file.named:
+        if _npy_is_mask(file) or (len(npy_shape(file.path)) < 2 and not file.named):
             return PassedOver()
-    return Recognised(file.without(file.ending(NPY_CODE_ENDINGS) or ""), None)
+    return Recognised(file, None)
 
 
 def _ending(file: Found, tool: Format, forced: bool) -> str | None:

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from gpuiris.core.errors import InputError
-from gpuiris.core.missing import is_missing
 from gpuiris.core.records import MAX_LABEL_BYTES, UNKNOWN_EYE, Labels, quoted
+from gpuiris.core.subject_names import plain_name
 from gpuiris.core.templates import Array
 from gpuiris.formats.blame import blamed
+from gpuiris.formats.lines import numbered_lines
 from gpuiris.formats.tables import unescaped
 from gpuiris.formats.values import eye_number
 
@@ -22,8 +23,6 @@ HEADER_LINES = 30  # the header is sought among these, below any title
 DELIMITERS = ",;\t|"
 SUBJECT_COLUMNS = ("subject", "subject_id")
 EYE_COLUMNS = ("eye", "eye_side")
-# What a spreadsheet makes of a long number, after which different ones look alike.
-_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d\d")
 
 
 def _column_name(cell: str) -> str:
@@ -71,7 +70,7 @@ def read_sheet(path: Path, needed: Sequence[str]) -> Iterator[tuple[int, dict[st
             raise InputError("it is a workbook. Save its sheet as CSV in UTF-8.")
         with path.open(encoding="utf-8-sig", newline="") as stream:
             try:
-                yield from _rows(stream, needed)
+                yield from _rows((line for _, line in numbered_lines(stream)), needed)
             except csv.Error as error:
                 raise InputError(f"it is not CSV ({error}). Check its quotes.") from None
 
@@ -84,14 +83,13 @@ def _subject_and_eye(row: dict[str, str]) -> tuple[str, int]:
         raise InputError(
             "no column is named 'subject'. Name one so, or give only the columns id and eye."
         )
-    if subject is None or is_missing(subject):
-        subject = ""
-    if _ROUNDED_NUMBER.fullmatch(subject):
-        raise InputError(f"a spreadsheet rounded the subject to {subject}. Keep it as text.")
+    try:
+        subject = plain_name(subject or "")
+    except ValueError as error:
+        raise InputError(f"{error}.") from None
     if len(subject.encode()) > MAX_LABEL_BYTES or "\0" in subject:
         raise InputError(f"a subject is at most {MAX_LABEL_BYTES} bytes, with no NUL.")
-    # A no-break space looks like any other, and would make two people of one.
-    return subject.replace("\N{NO-BREAK SPACE}", " "), eye_number(eye or "")
+    return subject, eye_number(eye or "")
 
 
 class LabelTable:
@@ -120,6 +118,8 @@ class LabelTable:
         for listed in self._rows:
             if listed.lstrip(b"0") == record_id.lstrip(b"0"):
                 advice = f"It has {quoted(listed)}: keep the ids as text, with their zeros."
+            elif listed == record_id + b".0":
+                advice = f"It has {quoted(listed)}: keep the ids as text, not as floats."
             elif listed.startswith(
                 (record_id + b".", record_id + b"_code.", record_id + b"_tmpl.")
             ):

@@ -1,12 +1,14 @@
 """Turns bits and labels, in the forms that users hold them, into the one form used inside."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gpuiris.core.errors import InputError
-from gpuiris.core.missing import is_missing, without_missing
+from gpuiris.core.missing import is_missing
 from gpuiris.core.records import LEFT, MAX_LABEL_BYTES, RIGHT, UNKNOWN_EYE
+from gpuiris.core.subject_names import plain_name
 from gpuiris.core.templates import Array
 
 _ALPHABETS = ({0, 1}, {0, 255}, {-1, 1})
@@ -71,46 +73,65 @@ def template_bits(name: str, values: Array) -> Array:
     return np.asarray(BitReader(name).bits(values[None])[0])
 
 
+def _whole_number(value: float | np.floating) -> str:
+    """A float as a label. Past its precision, neighbouring numbers have been rounded to one."""
+    if not float(value).is_integer():
+        raise ValueError("a fraction is ambiguous as a label; store it as text")
+    if abs(float(value)) >= 2.0 ** (np.finfo(type(value)).nmant + 1):
+        raise ValueError(
+            f"{np.dtype(type(value))} rounds numbers of this size, so that different ones look "
+            "alike. Store the original numbers as text or as integers"
+        )
+    return str(int(value))
+
+
 def _text(value: Any) -> str:
     """One label as text; empty if it is a missing value."""
-    if hasattr(value, "tolist"):  # a NumPy scalar, a tensor, or a cell from MATLAB
-        value = value.tolist()
-    if isinstance(value, list):
-        if len(value) > 1:
+    value = on_host(value)
+    if isinstance(value, np.ndarray | list):  # a tensor, or a cell from MATLAB
+        items = label_items(value.ravel()) if isinstance(value, np.ndarray) else value
+        if len(items) > 1:
             raise ValueError("a label is one text or number")
-        return _text(value[0]) if value else ""
+        return _text(items[0]) if items else ""
     if isinstance(value, bytes):
         return value.decode()
     # pandas's NA cannot be compared, and is known by name so that pandas need not be imported.
     if value is None or type(value).__name__ == "NAType" or value != value:
         return ""
-    if isinstance(value, float):
-        if not value.is_integer() or abs(value) >= 1 << 53:
-            raise ValueError("a float is ambiguous as a label; store it as text")
-        return str(int(value))
-    return str(value)
+    return _whole_number(value) if isinstance(value, float | np.floating) else str(value)
 
 
-def read_labels(name: str, values: Any, first: int = 0) -> Array:
+def label_items(values: Array) -> list[Any]:
+    """A flat array as a list, with None where it is masked. Floats keep their type, which says how
+    many of their digits are exact."""
+    if values.dtype.kind != "f":
+        return list(values.tolist())
+    return list(np.ma.filled(values, np.nan))
+
+
+def read_labels(name: str, values: Any, first: int = 0, tidy: Callable[[str], str] = str) -> Array:
     """Text, bytes or whole numbers as UTF-8 byte strings."""
     labels = []
-    for index, value in enumerate(values.tolist() if isinstance(values, np.ndarray) else values):
+    for index, value in enumerate(
+        label_items(values) if isinstance(values, np.ndarray) else values
+    ):
         try:
-            label = (value if type(value) is str else _text(value)).encode()
+            label = tidy(value if type(value) is str else _text(value)).encode()
             if len(label) > MAX_LABEL_BYTES or b"\0" in label:
                 raise ValueError(f"labels are at most {MAX_LABEL_BYTES} bytes, with no NUL")
         except ValueError as error:
             cause = "labels must be UTF-8" if isinstance(error, UnicodeError) else error
+            shown = repr(value.item() if isinstance(value, np.generic) else value)
             raise InputError(
-                f"'{name}' of record {first + index} is {repr(value)[:60]}: {cause}."
+                f"'{name}' of record {first + index} is {shown[:60]}: {cause}."
             ) from None
         labels.append(label)
     return np.array(labels, "S")
 
 
 def read_subjects(values: Any, first: int = 0) -> Array:
-    """As `read_labels`, but a word such as NA is no subject: it would make one person of many."""
-    return without_missing(read_labels("subjects", values, first))
+    """As `read_labels`, each in its one spelling. A word such as NA is no subject."""
+    return read_labels("subjects", values, first, plain_name)
 
 
 def eye_number(name: str) -> int:

@@ -55,7 +55,7 @@ def test_a_replacement_keeps_the_labels_and_erases_the_old_capture():
     before = labels()
     with pytest.raises(InputError, match="pass --replace"):
         gpuiris.enroll("g", bare)
-    result = gpuiris.enroll("g", bare, replace=True)
+    result = gpuiris.enroll("g", bare, replace=True, same_subjects=True)
     assert (result.enrolled, result.replaced, result.templates) == (3, 2, 201)
     assert labels() == before | {"newcomer": ("", 0)}
     assert np.packbits(ARRAYS["codes"][0]).tobytes() not in b"".join(contents("g").values())

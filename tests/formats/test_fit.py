@@ -103,8 +103,46 @@ def test_what_texture_cannot_show_is_found_by_trial(gallery):
         with pytest.raises(InputError, match=cause.replace("384", "3[789]")):
             misfits(gallery, change(mates))
         assert misfits(gallery, change(others)) == []
-    # These are for `admit` to find.
-    assert misfits(gallery, changed(synthetic(visit=1), lambda bits: np.roll(bits, 256, -1))) == []
+    # These few are for `admit` to find.
+    assert misfits(gallery, np.roll(mates, 256, -1)) == []
+
+
+@pytest.mark.parametrize("verb", [gpuiris.identify, gpuiris.admit])
+def test_inverted_codes_are_found_in_a_gallery_too_large_for_the_trial(verb, gallery, monkeypatch):
+    monkeypatch.setattr("gpuiris.formats.fit.orientation.MAX_TRIED_GALLERY", 100)
+    monkeypatch.setattr("gpuiris.search.inversion.TRIED_RECORDS", 100)
+    options = {"threshold": 0.36} | ({"dry_run": True} if verb is gpuiris.admit else {})
+    # Only four of the twenty are enrolled.
+    mates, others = rows_of(synthetic(visit=1), slice(4)), rows_of(synthetic(20, seed=1), slice(16))
+    batch = {name: np.concatenate([mates[name], others[name]]) for name in mates}
+    inverted = batch | {"codes": ~batch["codes"]}
+    with pytest.raises(InputError, match=r"codes are inverted\. Of 20 that were tried, 4 match"):
+        verb(gallery.path, inverted, **options)
+    verb(gallery.path, inverted, allow_mismatch=True, **options)
+    verb(gallery.path, others, **options)
+
+
+def sharing_a_pattern(arrays):
+    """As real irises do: one bit in ten follows a pattern that is the same for everybody."""
+    pattern = synthetic(1, seed=9)["codes"]
+    follows = np.random.default_rng(len(arrays["codes"])).random(arrays["codes"].shape) < 0.1
+    return np.where(follows, pattern, arrays["codes"])
+
+
+def test_the_mean_code_shows_sign_and_angle_with_nobody_enrolled(tmp_path):
+    first, batch = sharing_a_pattern(synthetic()), sharing_a_pattern(synthetic(40, seed=1))
+    gallery = enrolled(tmp_path, first)
+    faults = IN_THE_MASKS | {
+        "codes are inverted": np.invert,
+        "roll them by about 256": lambda bits: np.roll(bits, 256, -1),
+        "inverted, and the columns start": lambda bits: np.roll(~bits, 100, -1),
+    }
+    for cause, change in faults.items():
+        for reference, inputs in ((gallery, []), (None, [first])):
+            with pytest.raises(InputError, match=cause):
+                misfits(reference, *inputs, change(batch))
+    for right in (batch, np.roll(batch, 30, -1), synthetic(40, seed=1), batch[:1].repeat(40, 0)):
+        assert misfits(gallery, right) == []
 
 
 def test_inverted_masks(gallery):
@@ -120,6 +158,31 @@ def test_inverted_masks(gallery):
         misfits(None, rows_of(inverted, 0))
     with pytest.raises(InputError, match="look swapped"):
         misfits(None, {"codes": good["masks"], "masks": good["codes"]})
+
+
+def test_masks_that_are_truly_small(tmp_path):
+    def squinting(seed):
+        random = np.random.default_rng(seed)
+        height = (0.4 + 0.06 * (np.arange(20) // 2))[:, None] * np.sin(np.arange(512) * np.pi / 256)
+        upper, lower = random.uniform(0.1, 0.6, (2, 40, 1, 1))
+        return synthetic(40, seed=seed) | {"masks": (height < upper) & (height > -lower)}
+
+    assert squinting(0)["masks"].mean() < 0.42
+    gallery, batch = enrolled(tmp_path, squinting(0)), squinting(1)
+    for right in (batch, rows_of(batch, slice(1)), synthetic(20, seed=1)):
+        assert misfits(gallery, right) == []
+    with pytest.raises(InputError, match="masks look inverted"):
+        misfits(gallery, batch | {"masks": ~batch["masks"]})
+
+
+@pytest.mark.parametrize("count", [20, 100])
+def test_frames_of_a_turning_eye_are_not_transposed(count):
+    random = np.random.default_rng(0)
+    texture = random.normal(size=(64, 256))
+    eye = texture + 0.6 * np.roll(texture, 1, -1) > 0
+    turns = np.linspace(-count // 6, count // 6, count).round().astype(int)
+    frames = np.stack([np.roll(eye, turn, -1) for turn in turns])
+    assert misfits(None, frames ^ (random.random(frames.shape) < 0.08)) == []
 
 
 def test_other_encoders(gallery):
@@ -158,8 +221,12 @@ def test_compare_warns_of_inverted_masks(caplog):
 
 
 def test_a_flat_list_is_not_one_template():
-    with pytest.raises(InputError, match="list of flattened codes"):
-        misfits(None, synthetic(rows=8, columns=128)["codes"].reshape(200, -1))
+    for count, rows in ((200, 8), (50, 4), (10, 2)):
+        flat = synthetic(count, rows=rows, columns=128)["codes"].reshape(count, -1)
+        for given in ([flat], [list(flat)], [flat, flat]):
+            with pytest.raises(InputError, match="list of flattened codes"):
+                misfits(None, *given)
+    assert misfits(None, synthetic(1, rows=16, columns=128)["codes"][0]) == []
     assert misfits(None, synthetic(1, rows=96, columns=1024)["codes"][0]) == []
 
 
@@ -228,6 +295,11 @@ def test_real_templates(iitd, tmp_path):
         with pytest.raises(InputError, match=cause):
             misfits(gallery, changed(batch, change))
         assert len(misfits(gallery, changed(rows_of(batch, slice(1)), change))) == 1, cause
+    strangers = rows_of(arrays, slice(1000, None, 19))
+    with pytest.raises(InputError, match="codes are inverted"):
+        misfits(gallery, strangers | {"codes": ~strangers["codes"]})
+    with pytest.raises(InputError, match="another angle"):
+        misfits(gallery, changed(strangers, lambda bits: np.roll(bits, bits.shape[2] // 2, -1)))
     for bad in (batch | {"masks": ~batch["masks"]}, changed(batch, in_groups(8))):
         with pytest.raises(InputError, match=r"look inverted|least significant"):
             misfits(None, bad)

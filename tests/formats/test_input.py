@@ -381,3 +381,45 @@ def test_an_empty_night(gallery):
     assert gpuiris.enroll("g", "empty", "empty.jsonl", []).enrolled == 0
     with pytest.raises(InputError, match="no usable record"):
         gpuiris.enroll("new", "empty")
+
+
+@pytest.mark.parametrize("name", ["mano_L", "noise", "ana_mano", "mask_1", "ana_mask"])
+def test_a_person_may_be_named_like_a_mask(name, here):
+    Path("night").mkdir()
+    for stem, row in (("bo", 0), (name, 1)):
+        np.save(f"night/{stem}", CODES[row])
+    if name != "ana_mask":
+        assert set(read_records(["night"]).labels.ids.tolist()) == {b"bo", name.encode()}
+    for stem, row in (("bo", 0), (name, 1)):
+        np.save(f"night/{stem}_mask", MASKS[row])
+    result = gpuiris.enroll("g", "night")
+    assert (result.enrolled, result.unmasked, result.ignored) == (2, 0, [])
+
+
+def test_a_missing_hdf5_filter_is_named(here):
+    with h5py.File("a.h5", "w") as file:
+        options = {"chunks": CODES.shape, "compression": 32001, "allow_unknown_filter": True}
+        codes = file.create_dataset("codes", CODES.shape, "u1", **options)
+        codes.id.write_direct_chunk((0, 0, 0), bytes(100))
+    with pytest.raises(InputError, match="compressed by the HDF5 filter 32001, which is not"):
+        gpuiris.enroll("g", "a.h5")
+
+
+def test_a_missing_part_of_an_hdf5_file_is_named(here):
+    Path("in").mkdir()
+    with h5py.File("in/virtual.h5", "w") as virtual, h5py.File("in/linked.h5", "w") as linked:
+        for name in ("codes", "masks"):
+            layout = h5py.VirtualLayout(CODES.shape, bool)
+            layout[:3] = h5py.VirtualSource("first.h5", name, CODES[:3].shape)
+            layout[3:] = h5py.VirtualSource("second.h5", name, CODES[3:].shape)
+            virtual.create_virtual_dataset(name, layout)
+            linked[name] = h5py.ExternalLink("second.h5", name)
+    save_h5("in/first.h5", codes=CODES[:3], masks=MASKS[:3])
+    for name, cause in (("virtual", "part second.h5 is missing"), ("linked", "from second.h5")):
+        with pytest.raises(InputError, match=cause):
+            gpuiris.enroll("g", f"in/{name}.h5", skip_bad=True)
+    save_h5("in/second.h5", codes=CODES[3:])
+    with pytest.raises(InputError, match=r"'masks' is missing from in/second\.h5"):
+        gpuiris.enroll("g", "in/virtual.h5", skip_bad=True)
+    save_h5("in/second.h5", codes=CODES[3:], masks=MASKS[3:])
+    assert (read_records(["in/virtual.h5"]).templates.unpack()[1] == MASKS).all()

@@ -1,6 +1,7 @@
 """Tables of labels as spreadsheets save them, and text that passes through our CSV."""
 
 import csv
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,8 @@ def test_labels_as_spreadsheets_save_them(form, labelled):
         (CLEAN + "007,other,L\n", "line 5: the id '007' stands earlier"),
         (CLEAN.replace("R\n", "2\n"), "line 3: '2' is not an eye"),
         (CLEAN.replace("008", "1.23457E+11"), "rounded"),
+        (CLEAN.replace("008", "9.9e+17"), "line 3: a spreadsheet or a float rounded"),
+        (CLEAN.replace("008", "9007199254740992.0"), "rounded"),
         (CLEAN.replace("008", "Smith, J"), "line 3 has more cells"),
         (CLEAN.replace("008", '"Smith'), "not CSV"),
         (CLEAN.replace("subject", "person"), "no column is named 'subject'"),
@@ -84,6 +87,18 @@ def test_a_table_may_change_some_labels_of_some_records(text, subjects, eyes, he
     after = table.relabelled(before)
     assert (after.subjects.tolist(), after.eyes.tolist()) == (subjects, eyes)
     assert table.ids[0] == b"b"
+
+
+def test_one_endless_line_is_refused_without_being_read(here):
+    with Path("t.csv").open("wb") as stream:
+        stream.truncate(1_900_000_000)  # sparse, so it takes no room
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="line 1 is over the limit"):
+            LabelTable(Path("t.csv"))
+        assert tracemalloc.get_traced_memory()[1] < 20_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_text_survives_our_csv_and_a_spreadsheet(here):

@@ -3,9 +3,10 @@
 A template in another layout matches nobody, so that an enrolled person would be cleared.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,15 @@ from gpuiris.core.templates import Array, Geometry, Templates
 from gpuiris.formats.fit import plausibility
 from gpuiris.formats.fit.codes import UsualCodes
 from gpuiris.formats.fit.masks import UsualMasks
-from gpuiris.formats.fit.trial import Trial
+from gpuiris.formats.fit.orientation import MEAN_RECORDS, MeanCode, Trial, sample_size
 from gpuiris.gallery import Gallery
 
 SAMPLE = 32  # templates that stand for a gallery or a batch
 MIN_BATCH = 8  # records. Fewer are judged one by one, and this many misfits refuse the input.
 POOLED_BATCH = 256  # records from small files that are judged together
 MAX_CLEARED_SUSPECTS = 4  # in a batch; the less suspect ones are then not examined
-MAX_TRIALS = 4
+ORIENTED_SAMPLE = 64  # templates of a batch that are set against the mean code
+MAX_TRIALS = 4  # batches of which the mean code shows nothing; later ones are not oriented
 MIN_COLUMNS = 32
 
 OVERRULE = "If the templates are right as they are, pass --allow-mismatch."
@@ -45,8 +47,9 @@ def _is_comparable(geometry: Geometry) -> bool:
     return geometry.bits >= plausibility.MIN_BITS and geometry.columns >= MIN_COLUMNS
 
 
-def _spread(templates: Templates, rows: Array) -> Templates:
-    return templates[rows[:: -(-len(rows) // SAMPLE)]]
+def _spread(templates: Templates, rows: Array, count: int = SAMPLE) -> Templates:
+    """Up to `count` of these rows, evenly spaced."""
+    return templates[rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)]]
 
 
 def _as_if(fault: str | None) -> str | None:
@@ -77,10 +80,12 @@ class _Reference:
 
     def mask_fault(self, sample: Templates) -> str | None:
         if not self.masks.has_shape:
-            if UsualMasks(sample).are_inverted(self.sample):
-                return "the masks there look inverted. Enrol it again, with a set bit for valid"
             return plausibility.mask_fault(sample)
-        return plausibility.INVERTED if self.masks.are_inverted(sample) else None
+        if not self.masks.are_inverted(sample):
+            return None
+        if plausibility.mask_fault(self.sample):
+            return "the masks there look inverted. Enrol it again, with a set bit for valid"
+        return plausibility.INVERTED
 
     def layout_fault(self, sample: Templates) -> str | None:
         """For a batch's sample, or for one template."""
@@ -121,12 +126,18 @@ def _gallery_reference(codes: bytes, masks: bytes, geometry: Geometry) -> _Refer
     return _Reference("the gallery", Templates(code_array, mask_array, geometry.columns))
 
 
+def _mean_code_of(gallery: Gallery) -> MeanCode:
+    count = sample_size(MEAN_RECORDS, gallery.geometry)
+    return gallery.derived("mean code", lambda: MeanCode(gallery.sample(count)))
+
+
 class FitCheck:
     """Takes every chunk of the input, and refuses a batch that does not fit.
 
     Without a gallery, the first batch is checked by itself and then stands for the gallery.
     `misfits` gets the id and the cause of each record that does not fit, while they are too few
-    to refuse the input.
+    to refuse the input. `sign_is_unknown` says that nothing showed whether some batch's codes
+    have the gallery's sign.
     """
 
     def __init__(self, gallery: Gallery | None, misfits: list[tuple[str, str]]) -> None:
@@ -134,7 +145,9 @@ class FitCheck:
         self._pool: list[_Batch] = []
         self._pooled_records = 0
         self._reference: _Reference | None = None
+        self._mean_code: Callable[[], MeanCode] | None = None
         self._trial: Trial | None = None
+        self.sign_is_unknown = False
         self._trials_left = MAX_TRIALS
         self._is_new = gallery is None or not len(gallery)
         if gallery is not None and not self._is_new and _is_comparable(gallery.geometry):
@@ -143,6 +156,7 @@ class FitCheck:
                 with _one_blas_thread():
                     bits = sample.codes.tobytes(), sample.masks.tobytes()
                     self._reference = _gallery_reference(*bits, sample.geometry)
+                self._mean_code = partial(_mean_code_of, gallery)
                 self._trial = Trial(gallery, sample)
 
     def add(self, name: str, records: Records, usable: Array, first: int = 0) -> None:
@@ -181,6 +195,8 @@ class FitCheck:
         if self._is_new or not _is_comparable(templates.geometry):
             return
         self._reference = _Reference(f"the records of {batch.name}", _spread(templates, usable))
+        count = sample_size(MEAN_RECORDS, templates.geometry)
+        self._mean_code = cache(lambda: MeanCode(_spread(templates, usable, count)))
         if len(usable) >= 2 * MIN_BATCH:
             # Two layouts in equal shares would cancel out in that sample.
             first = _Reference("its first records", templates[usable[:MIN_BATCH]])
@@ -202,21 +218,34 @@ class FitCheck:
             return _as_if(reference.masks.wrong_layout(sample)) or (
                 reference.codes.other_encoder(sample) and reference.layout_fault(sample)
             )
-        if cause := reference.layout_fault(sample):
-            return cause
-        if self._trial is None or not self._trials_left:
+        return reference.layout_fault(sample)
+
+    def _orientation_fault(self, batch: _Batch, reference: _Reference) -> str | None:
+        usable = np.flatnonzero(batch.usable)
+        if self._mean_code is None or len(usable) < MIN_BATCH or not self._trials_left:
             return None
+        sample = _spread(batch.records.templates, usable, ORIENTED_SAMPLE)
+        shown = self._mean_code().orientation(sample)
+        if shown.fault or shown.is_right:
+            return _as_if(shown.fault)
+        self.sign_is_unknown = True
         self._trials_left -= 1
-        masks_show_row_order = reference.masks.has_shape and UsualMasks(sample).has_shape
-        return _as_if(self._trial.wrong_layout(sample, try_row_orders=not masks_show_row_order))
+        if self._trial is None or batch.first:
+            return None
+        masks_show_bands = reference.masks.has_shape and UsualMasks(sample).has_shape
+        return _as_if(self._trial.fault(sample, try_band_orders=not masks_show_bands))
 
     def _check(self, batch: _Batch) -> None:
-        if self._is_new:
+        is_first = self._is_new
+        if is_first:
             self._check_by_itself(batch)
         reference, templates = self._reference, batch.records.templates
         if reference is None:
             return
-        if cause := self._batch_fault(batch, reference):
+        cause = self._batch_fault(batch, reference)
+        if not (cause or is_first):
+            cause = self._orientation_fault(batch, reference)
+        if cause:
             where = f"{batch.name}, from record {batch.first}," if batch.first else batch.name
             raise InputError(f"{where} does not fit {reference.name}: {cause}. {OVERRULE}")
         is_small = batch.first + np.count_nonzero(batch.usable) < MIN_BATCH

@@ -189,7 +189,7 @@ class UsualCodes:
         undone = self._retention(_Texture.of(best.undo(bits)))
         gain = undone - as_given
         regained = (gain > least_gain) & (undone > np.maximum(0.3 * undone[ALONG], 5 * error))
-        if best.hidden:
+        if best.reorders_bands:
             regained[EVEN] = False  # which rings correlate most depends on the camera
         lost = gain < -np.maximum(0.2, 2 * error)
         # An artefact can gain in one part by chance, but never has the filters' own relation.

@@ -13,12 +13,12 @@ from gpuiris.core.templates import Array, Geometry
 class Layout:
     """`undo` rearranges codes or masks of (N, rows, columns). `fault` completes "it looks as if".
 
-    A layout that is `hidden` leaves the correlations of most encoders' bits as they were.
+    A layout that only `reorders_bands` leaves the correlations of most encoders' bits as they were.
     """
 
     fault: str
     undo: Callable[[Array], Array]
-    hidden: bool = False
+    reorders_bands: bool = False
 
 
 def another_angle(shift: int) -> str:
@@ -109,8 +109,8 @@ def _row_orders(rows: int) -> list[Layout]:
             (regrouped, order.reshape(2, 2, -1).transpose(1, 0, 2), False),
         ]
     return [
-        Layout(fault, partial(np.take, indices=new_order.ravel(), axis=1), hidden)
-        for fault, new_order, hidden in orders
+        Layout(fault, partial(np.take, indices=new_order.ravel(), axis=1), reorders_bands)
+        for fault, new_order, reorders_bands in orders
     ]
 
 

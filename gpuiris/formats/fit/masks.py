@@ -8,6 +8,7 @@ from gpuiris.formats.fit.layouts import another_angle, likely_layouts
 MIN_SPREAD = 0.05  # the deviation over positions of the valid share, below which there is no shape
 # Correlations with the gallery's mean mask: the least once a fault is undone, and the least gain.
 BATCH_LIKENESS, RECORD_LIKENESS, MIN_GAIN = 0.75, 0.45, 0.4
+SHARE_TOLERANCE = 0.1  # by which two batches' shares of valid bits may differ by chance
 # A half turn is left out, and so are reversed columns: cameras differ in which eyelid hides more.
 ROTATIONS = (1 / 8, 1 / 4, 3 / 8, 5 / 8, 3 / 4, 7 / 8)
 
@@ -22,14 +23,22 @@ class UsualMasks:
         self._geometry = sample.geometry
         mean = _mean_mask(sample)
         self._shape = mean - mean.mean()
-        self.has_shape = bool(mean.std() > MIN_SPREAD and mean.mean() > 0.5)
+        self.has_shape = bool(mean.std() > MIN_SPREAD)
+        self.valid_share = float(mean.mean())
         hidden_limit, clear_limit = np.quantile(mean, [0.1, 0.6])
         hidden, clear = (mean <= hidden_limit) & (mean < mean.mean()), mean >= clear_limit
         self._regions = np.packbits([hidden, ~hidden & ~clear, clear], axis=-1)
 
+    def _suits_inverted(self, valid_shares: Array) -> Array:
+        """Whether masks would hide about as much as the gallery's if they were inverted."""
+        as_given, inverted = (
+            abs(each - self.valid_share) for each in (valid_shares, 1 - valid_shares)
+        )
+        return np.asarray(inverted < np.maximum(as_given, SHARE_TOLERANCE))
+
     def inverted_rows(self, templates: Templates) -> Array:
         """The records that are valid where the gallery's are hidden, and hardly anywhere else."""
-        rows = np.flatnonzero(2 * templates.valid_bits < self._geometry.bits)
+        rows = np.flatnonzero(self._suits_inverted(templates.valid_bits / self._geometry.bits))
         if not (self.has_shape and len(rows)):
             return rows[:0]
         masks = templates.masks[rows]
@@ -44,8 +53,8 @@ class UsualMasks:
 
     def are_inverted(self, batch: Templates) -> bool:
         mean = _mean_mask(batch)
-        is_small = mean.mean() < 0.45 and mean.std() > 0
-        if self.has_shape and is_small and len(batch) > 1 and self._likeness(mean) < -0.6:
+        may_be = self.has_shape and mean.std() > 0 and self._suits_inverted(mean.mean())
+        if may_be and len(batch) > 1 and self._likeness(mean) < -0.6:
             return True
         return 2 * len(self.inverted_rows(batch)) > len(batch)
 
@@ -57,7 +66,7 @@ class UsualMasks:
         as_given = self._likeness(mean)
         if as_given > 1 - MIN_GAIN:
             return None
-        layouts = [layout for layout in likely_layouts(self._geometry) if layout.hidden]
+        layouts = [layout for layout in likely_layouts(self._geometry) if layout.reorders_bands]
         undone = [(layout.undo(mean), layout.fault) for layout in layouts]
         # One eye's mask may hide any angle, and is only roughly like the mean of many.
         is_batch = len(sample) > 1

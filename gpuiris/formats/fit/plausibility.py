@@ -15,6 +15,8 @@ from gpuiris.formats.texture import correlation, signs
 
 MIN_BITS = 1024  # in a sample; fewer say too little
 CLEAR_CORRELATION = 0.15
+INVERTED_FIRST_ROW = 0.45  # its share of valid bits, against that of the whole mask
+TOOLS_SHAPES = {(20, 512), (40, 240), (64, 200), (64, 256)}  # of a template
 INVERTED = "the masks look inverted. Invert them: here a set bit means valid"
 
 
@@ -35,36 +37,39 @@ def _chance(count: float | np.integer) -> float:
 
 
 def mask_fault(templates: Templates) -> str | None:
-    """Eyelids hide a minority of the bits, and seldom the ring at the pupil or the eye's sides."""
+    """Eyelids close in from the outside, however much they hide. So masks are surely inverted if
+    they leave little valid, in wide patches, and next to nothing of the ring at the pupil."""
     codes, masks = templates.unpack()
     if templates.geometry.bits < MIN_BITS or not len(templates):
         return None
-    if codes.mean() > 0.65 and abs(masks.mean() - 0.5) < 0.03 and _along(2 * masks - 1, 2) > 0.15:
+    valid_share = masks.mean()
+    if codes.mean() > 0.65 and abs(valid_share - 0.5) < 0.03 and _along(2 * masks - 1, 2) > 0.15:
         return "the codes and the masks look swapped. Swap them back"
-    valid_share = masks.mean(axis=0)
-    if valid_share.mean() > 0.42 or (valid_share < 0.2).mean() < 0.2:
+    if valid_share > 0.42 or masks[:, 0].mean() >= INVERTED_FIRST_ROW * valid_share:
         return None
     # Masks of fragile bits can be as small, but are speckled, where an eyelid is one wide patch.
-    deviations = masks - np.float32(masks.mean())
+    deviations = masks - np.float32(valid_share)
     further_on = np.roll(deviations, max(2, templates.columns // 32), axis=-1)
-    if (deviations * further_on).mean() < 0.35 * deviations.var():
-        return None
-    # A mask that keeps only one sector of the eye is as small, but always valid there.
-    is_never_sure = (valid_share > 0.9).mean() < 0.25 * valid_share.mean()
-    hides_first_row = valid_share[0].mean() < 0.4 * valid_share.mean()
-    return INVERTED if is_never_sure or hides_first_row else None
+    return INVERTED if (deviations * further_on).mean() >= 0.35 * deviations.var() else None
+
+
+def _alike_at_some_angle(first: Array, second: Array) -> float:
+    """The correlation of two arrays of templates, with each pair at its best rotation."""
+    by_angle = np.fft.irfft((np.fft.rfft(first) * np.fft.rfft(second).conj()).sum(axis=1))
+    return float(by_angle.max(axis=1).sum()) / max(int(np.count_nonzero(first * second)), 1)
 
 
 def _has_records_on_last_axis(bits: Array) -> bool:
     """Then the first axis runs round the eye: each "record" resembles the next, and less and less
-    those that follow. Captures of one eye are alike however far apart they stand."""
-    if len(bits) < 8:
+    those that follow. Captures of one eye are alike however far apart they stand, once they are
+    rotated to fit."""
+    if len(bits) < 8 or bits.shape[2] < 2:
         return False
     with_next = _along(bits, 0)
     if with_next < CLEAR_CORRELATION or _along(bits, 2) > 0.8 * with_next:
         return False
     pairs = [correlation(first, second) for first, second in pairwise(bits)]
-    return min(pairs) > with_next / 4 and _along(bits, 0, 6) < with_next / 2
+    return min(pairs) > with_next / 4 and _alike_at_some_angle(bits[6:], bits[:-6]) < with_next / 2
 
 
 def _has_columns_as_rows(bits: Array) -> bool:
@@ -135,10 +140,10 @@ def code_fault(templates: Templates, consecutive: Templates) -> str | None:
 def flat_list_fault(template: Templates) -> str | None:
     """For a 2-D array that was taken for one template. Neighbouring rows of a code are related."""
     rows, columns = template.geometry.rows, template.geometry.columns
-    if rows <= 64 and columns <= 512:
+    if (rows, columns) in TOOLS_SHAPES or template.geometry.bits < MIN_BITS or rows < 3:
         return None
     bits = signs(*template.unpack())
-    shifted = (np.roll(bits, lag, 2) for lag in (0, 2, 8))
+    shifted = (np.roll(bits, lag, 2) for lag in (0, 1, 2, 4, 8))
     related = (correlation(bits[:, gap:], other[:, :-gap]) for other in shifted for gap in (1, 2))
     if max(map(abs, related)) > CLEAR_CORRELATION:
         return None

@@ -16,13 +16,13 @@ from gpuiris.core.errors import InputError
 from gpuiris.core.progress import log
 from gpuiris.core.records import LEFT, RIGHT, UNKNOWN_EYE
 from gpuiris.core.templates import Array, Geometry
+from gpuiris.formats.lines import MAX_LINE, numbered_lines
 from gpuiris.formats.tools.base import Format, Template
 from gpuiris.formats.values import eye_number, on_host, template_bits
 
 KEY = "iris_codes"
 BANDS = 16
 MAX_JSON_BYTES = 1 << 28  # a longer list belongs in JSON Lines
-MAX_LINE = 1 << 20
 # The serialised form does not store its shape, so its length tells the columns.
 ENCODER_OF_COLUMNS = {256: "open-iris", 200: "iris-mpc"}
 
@@ -137,11 +137,7 @@ def _read_json(path: Path, _: Path | None) -> Iterator[Template]:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     with path.open(encoding="utf-8-sig") as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE), ""), 1):
-            if len(line) == MAX_LINE:
-                raise InputError(f"line {number} is over the limit of {MAX_LINE:,} characters.")
-            if not line.isspace():
-                yield number, line
+        yield from ((number, line) for number, line in numbered_lines(stream) if line.strip())
 
 
 def _count_lines(path: Path) -> int:

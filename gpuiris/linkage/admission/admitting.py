@@ -155,7 +155,15 @@ class Admitting:
         setup = self._setup(gallery, batch, applicants)
         ranges = [np.arange(*entry.enrolled) for entry in batch.earlier]
         admitted = np.concatenate([np.empty(0, np.int64), *ranges])
-        matches = find_matches(setup, applicants, first_time, admitted, self.provenance, scratch)
+        matches = find_matches(
+            setup,
+            applicants,
+            first_time,
+            admitted,
+            self.provenance,
+            scratch,
+            intake.sign_is_unknown,
+        )
         faults = faults_of(intake, batch.probes.labels)
         outcome = Decider(applicants, matches, faults, admitted, scratch).outcome()
 

@@ -16,6 +16,7 @@ from gpuiris.linkage.probe_matches import WithProbes, doubts_among
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.driver import search_for_probes
+from gpuiris.search.inversion import refuse_inverted
 from gpuiris.search.runners import find_hits, running
 from gpuiris.search.setup import Setup
 
@@ -57,12 +58,15 @@ def find_matches(
     admitted: Array,
     provenance: Provenance,
     scratch: Path,
+    sign_is_unknown: bool,
 ) -> Matches:
     """When a batch is repeated, `first_time` is the gallery as it was back then, and
     `admitted` lists the enrolment numbers that the batch was given. Those count as the batch's."""
     checkpoint = Checkpoint(None, {} if first_time is None else {"decoys": None})
     with running(setup) as runner:
         found = search_for_probes(setup, runner, applicants.presented, checkpoint, provenance)
+        if sign_is_unknown:
+            refuse_inverted(found.setup, runner, applicants.records.templates, found.hits)
     setup, end = found.setup, found.setup.gallery.end
     in_gallery = found.hits[~np.isin(found.hits.gallery, admitted)]
     in_batch = _within_batch(setup, applicants, found.set_aside, scratch)
