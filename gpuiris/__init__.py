@@ -1,4 +1,4 @@
-"""ProbeRange iris identification and de-duplication on GPUs and CPUs."""
+"""Batch iris identification and de-duplication on GPUs and CPUs."""
 
 from gpuiris.api.admit import admit
 from gpuiris.api.compare import compare

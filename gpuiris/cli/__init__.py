@@ -20,7 +20,7 @@ def main() -> None:
 
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
-    # ProbeRange systems end a job with SIGTERM; save the checkpoint then, as for Ctrl-C.
+    # Batch systems end a job with SIGTERM; save the checkpoint then, as for Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with show_progress():

@@ -29,7 +29,10 @@ def enroll(
     ] = False,
     prefix: Annotated[str, Option(help="Text to put in front of every id and subject.")] = "",
     same_subjects: Annotated[
-        bool, Option("--same-subjects", help="Subjects of one name are one person.")
+        bool,
+        Option(
+            "--same-subjects", help="Subjects of one name are one person, whatever their eyes show."
+        ),
     ] = False,
 ) -> None:
     """Create a gallery or append to it, all or nothing."""
