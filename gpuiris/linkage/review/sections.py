@@ -115,7 +115,7 @@ class Sections:
         more = self._selection.member_pairs[indexes] > np.bincount(ends, minlength=len(members))
         return [self._subject_keys[number] for number in subject_of(members[more]).tolist()]
 
-    def _parts(self) -> Iterator[tuple[dict[str, Any], Array]]:
+    def _parts(self) -> Iterator[tuple[dict[str, Any], range]]:
         """Undecided sections come first. Of those: the questioned, clusters, and doubtful pairs."""
         facts, weaknesses = self._facts, self._weaknesses()
         decided = self._count(~facts["decided"]) == 0
@@ -123,7 +123,8 @@ class Sections:
         worst = np.maximum.reduceat(facts["score"], self._firsts)
         keys = (-worst, -np.sum(list(weaknesses.values()), axis=0), self._numbers < 0)
         for section in np.lexsort((*keys, ~questioned, decided)).tolist():
-            parts = chunks(self._shown[section], PART_PAIRS)
+            rows = range(self._firsts[section], self._firsts[section] + self._shown[section])
+            parts = chunks(len(rows), PART_PAIRS)
             for part_number, part in enumerate(parts, 1):
                 shown = self._facts_of(section)[part]
                 described = {
@@ -136,17 +137,17 @@ class Sections:
                     "weaknesses": [name for name, found in weaknesses.items() if found[section]],
                     "others": self._members_with_other_pairs(section, shown),
                 }
-                yield described, shown
+                yield described, rows[part]
 
     def pages(self) -> Iterator[tuple[list[dict[str, Any]], Array]]:
         """Each page's sections and facts. A section takes the next `shown` of those facts."""
-        sections, facts, pair_count = [], [], 0
+        sections: list[dict[str, Any]] = []
+        rows: list[int] = []
         for described, shown in self._parts():
             sections.append(described)
-            facts.append(shown)
-            pair_count += len(shown)
-            if pair_count >= PAGE_PAIRS:
-                yield sections, np.concatenate(facts)
-                sections, facts, pair_count = [], [], 0
+            rows.extend(shown)
+            if len(rows) >= PAGE_PAIRS:
+                yield sections, self._facts[rows]
+                sections, rows = [], []
         if sections:
-            yield sections, np.concatenate(facts)
+            yield sections, self._facts[rows]
