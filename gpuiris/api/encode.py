@@ -13,8 +13,8 @@ from gpuiris.core.records import first_repeat, quoted
 from gpuiris.core.templates import Array, chunks
 from gpuiris.core.threads import parallel
 from gpuiris.formats.containers import write_npz
-from gpuiris.formats.finding import ID_SOURCES, id_source
 from gpuiris.formats.outputs import claim_archive
+from gpuiris.formats.paths import ID_SOURCES, id_source
 from gpuiris.formats.strips import find_strips, read_strip
 from gpuiris.formats.values import read_labels
 from gpuiris.signals.encoders import BANDS, COLUMNS, ENCODERS, encode_strip, encoder_name

@@ -11,7 +11,7 @@ from gpuiris.core.files import PathLike
 from gpuiris.core.templates import Array, Geometry
 from gpuiris.formats.containers import write_npz
 from gpuiris.formats.outputs import claim_archive
-from gpuiris.signals.synthetic import CLEAN, HARD, Population, make_labels
+from gpuiris.signals.synthetic import CLEAN, HARD, CaptureMaker, make_labels
 
 MAX_TEMPLATES = 100_000_000
 
@@ -52,8 +52,8 @@ def synth(
     arrays["columns"] = np.array(columns)
     conditions = HARD if hard else CLEAN
     conditions = replace(conditions, noise=noise * conditions.noise)
-    population = Population(geometry, conditions, eyes, rotation, seed, visit)
-    bits = {name: population.chunks(name) for name in ("codes", "masks")}
+    maker = CaptureMaker(geometry, conditions, eyes, rotation, seed, visit)
+    bits = {name: maker.chunks(name) for name in ("codes", "masks")}
     if output is None:
         return arrays | {name: np.concatenate(list(chunks)) for name, chunks in bits.items()}
     write_npz(Path(output), count, bits | arrays)

@@ -8,7 +8,14 @@ from shutil import get_terminal_size
 from typing import Any
 
 from gpuiris.cli.reports import table
-from gpuiris.evaluation.finding import lost_text, pays_text, percent, times
+from gpuiris.evaluation.finding import (
+    break_even_text,
+    build_text,
+    index_size_text,
+    lost_text,
+    percent,
+    times,
+)
 
 Results = dict[str, Any]
 
@@ -38,6 +45,9 @@ def _label_errors(results: Results) -> None:
 
 def _finding(results: Results) -> None:
     finding, rows = results["finding"], results["methods"]
+    judges_speed = not finding["too_small_for_speed"]
+    _paragraph(finding["misses"])
+    print()
     _paragraph(finding["headline"], *finding["reasons"])
     if finding["size"]:
         _paragraph(finding["size"])
@@ -47,21 +57,26 @@ def _finding(results: Results) -> None:
             "method": row["label"],
             "matches lost (95%)": lost_text(row),
             "speed-up": f"{times(row['speed_up'])}x",
-            "pays from": pays_text(row),
+            "index": index_size_text(row),
+            "build": build_text(row),
         }
+        | ({"break-even": break_even_text(row)} if judges_speed else {})
         for row in rows
     )
     for method, description in dict.fromkeys((row["method"], row["description"]) for row in rows):
         _paragraph(f"{method}: {description}")
     _paragraph(
         "Matches lost are the share of exhaustive search's true matches that a method misses.",
-        "It pays from the gallery size at which it gets faster.",
+        "It breaks even at the gallery size where it is as fast." if judges_speed else None,
     )
     if find_spec("faiss") and all(row["method"] != "faiss" for row in rows):
         print("FAISS is installed: --method faiss adds its row.")
 
 
 def _error_rates(results: Results) -> None:
+    def missed(errors: Results | None) -> str:
+        return "" if errors is None else percent(errors["at_threshold"]["fnir"])
+
     def fnir(errors: Results | None) -> str:
         if errors is None:
             return ""
@@ -70,8 +85,9 @@ def _error_rates(results: Results) -> None:
     rows = [
         {
             "method": row["label"],
-            "FNIR, 1 eye": fnir(row["irex"]["one_eye"]),
-            "2 eyes": fnir(row["irex"]["two_eyes"]),
+            "missed": missed(row["irex"]["one_eye"]),
+            "both eyes": missed(row["irex"]["two_eyes"]),
+            "FNIR": fnir(row["irex"]["one_eye"]),
             "TP0.1": percent(row["tpir"]["0.001"])
             + ("" if row["fpir_supported"]["0.001"] else "*"),
             "hit": percent(row["hit_rate"]),
@@ -82,12 +98,17 @@ def _error_rates(results: Results) -> None:
     ]
     table(rows)
     _paragraph(
-        "FNIR: mates missed when 1% of impostors' searches match (an FPIR of 1%).",
+        "Missed: enrolled eyes that are not matched at the threshold.",
+        "Both eyes: people for whom neither is.",
+        "FNIR: eyes missed at the looser threshold at which 1% of impostors' searches match (an",
+        "FPIR of 1%), which is how NIST compares systems.",
         "TP0.1: mates ranked first and matched at an FPIR of 0.1%.",
         "Hit: mates among the candidates. Penetration: the candidates' share of the gallery.",
         "F: the share of exhaustive search's bit comparisons.",
         "*: too few impostor probes to support that FPIR.",
     )
+    if results["finding"]["ranking"]:
+        _paragraph(results["finding"]["ranking"])
 
 
 def evaluation(results: Results) -> None:

@@ -65,7 +65,7 @@ class Scoring:
         return score
 
     def min_key(self, threshold: float) -> int:
-        """The least rank_key of a pair whose score is at most `threshold`, read as a decimal."""
+        """The least rank key of a pair whose score is at most `threshold`, read as a decimal."""
         margin = 1 - 2 * Fraction(str(float(threshold)))
         exact = margin * abs(margin) * self.geometry.bits if self.normalised else margin
         min_key = math.floor(exact * (1 << RANK_KEY_BITS))

@@ -15,7 +15,7 @@ from gpuiris.core.threads import usable_cores
 from gpuiris.evaluation.answers import RANKS, Answers
 from gpuiris.evaluation.exact import score_pairs
 from gpuiris.evaluation.splits import Eyes
-from gpuiris.evaluation.systems import Build, Enrolled, System, answers_from_hits, probe_chunks
+from gpuiris.evaluation.systems import Build, StoredEyes, System, answers_from_hits, probe_chunks
 from gpuiris.search.setup import Setup
 
 MAX_GALLERY_BITS = 1 << 32  # unpacked, the codes and the masks take a byte for each
@@ -78,7 +78,7 @@ class CustomSystem(System):
         super().__init__(setup)
         self._label, self._method = label, method
 
-    def build(self, enrolled: Enrolled) -> Build:
+    def build(self, enrolled: StoredEyes) -> Build:
         self._gallery = enrolled.eyes()[0]
         codes, masks = self._gallery.unpack()
         started = time.perf_counter()

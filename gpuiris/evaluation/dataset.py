@@ -16,7 +16,7 @@ MAX_LABELLED = 200_000
 
 
 @dataclass(frozen=True)
-class Dataset:
+class LabelledSet:
     """`person` and `eye` number each record's person and eye, from 0.
 
     They follow the labels, unless label errors have been merged.
@@ -27,7 +27,7 @@ class Dataset:
     eye: Array
 
     @classmethod
-    def from_labels(cls, records: Records) -> "Dataset":
+    def from_labels(cls, records: Records) -> "LabelledSet":
         labels = records.labels
         unlabelled = labels.ids[labels.subjects == b""]
         if len(unlabelled):
@@ -40,7 +40,7 @@ class Dataset:
         return cls(records, person, eye)
 
 
-def read_dataset(inputs: Iterable[Input], options: InputOptions) -> Dataset:
+def read_dataset(inputs: Iterable[Input], options: InputOptions) -> LabelledSet:
     """A failed encoding stays in, with an empty mask, so that the error rates count it."""
     intake = Intake(inputs, None, replace(options, skip_bad=True, allow_mismatch=True))
     for path, cause in intake.ignored:
@@ -52,4 +52,4 @@ def read_dataset(inputs: Iterable[Input], options: InputOptions) -> Dataset:
     records = Records.join([chunk for _, chunk in intake.read(0)])
     if not records.templates.valid_bits.any():
         raise InputError("Every template has an empty mask or a blank code. Encode them again.")
-    return Dataset.from_labels(records)
+    return LabelledSet.from_labels(records)

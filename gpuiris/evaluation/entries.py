@@ -11,7 +11,7 @@ from gpuiris.core.errors import InputError
 from gpuiris.core.extras import require
 from gpuiris.evaluation.custom import CustomMethod, CustomSystem, Faiss
 from gpuiris.evaluation.systems import MethodSystem, System
-from gpuiris.evaluation.thesis_systems import BothEyesExhaustive, Decision, ForestSystem
+from gpuiris.evaluation.thesis_systems import BothEyesExhaustive, ForestDecision, ForestSystem
 from gpuiris.methods import METHODS, USUAL_METHODS
 from gpuiris.search.settings import Settings, parse_options
 from gpuiris.search.setup import Setup
@@ -35,7 +35,7 @@ MethodChoice = str | CustomMethod
 
 
 @dataclass(frozen=True)
-class Entry:
+class MethodEntry:
     """One method with one choice of settings, or a researcher's `custom` one."""
 
     method: str
@@ -56,9 +56,11 @@ class Entry:
         return bool(self.options.get("both_eyes"))
 
     @property
-    def decision(self) -> Decision:
+    def decision(self) -> ForestDecision:
         accept, drop = bool(self.options.get("accept")), bool(self.options.get("drop"))
-        return Decision(bool(self.options.get("rescore", 1)) and not (accept or drop), accept, drop)
+        return ForestDecision(
+            bool(self.options.get("rescore", 1)) and not (accept or drop), accept, drop
+        )
 
     @property
     def thesis_mode(self) -> bool:
@@ -110,7 +112,7 @@ def chosen_methods(
     return list(given)
 
 
-def _checked(entry: Entry) -> Entry:
+def _checked(entry: MethodEntry) -> MethodEntry:
     if entry.method == FAISS:
         if entry.options:
             raise InputError("The method faiss has no settings.")
@@ -122,7 +124,7 @@ def _checked(entry: Entry) -> Entry:
     return entry
 
 
-def _custom_entry(method: object, earlier: Sequence[Entry]) -> Entry:
+def _custom_entry(method: object, earlier: Sequence[MethodEntry]) -> MethodEntry:
     """Under its own name, with a number added if another row has or could have that name."""
     if isinstance(method, type):
         raise InputError(f"Give an object as the method, not its class: {method.__name__}().")
@@ -137,7 +139,7 @@ def _custom_entry(method: object, earlier: Sequence[Entry]) -> Entry:
     while label in taken:
         number += 1
         label = f"{name} {number}"
-    return Entry(label, custom=method)
+    return MethodEntry(label, custom=method)
 
 
 def _setting_names(method: str) -> set[str]:
@@ -146,9 +148,9 @@ def _setting_names(method: str) -> set[str]:
 
 def parse_entries(
     methods: Iterable[MethodChoice], sweep: Mapping[str, Sequence[float]]
-) -> list[Entry]:
+) -> list[MethodEntry]:
     """The baselines come first. A sweep applies to each method that leaves that setting open."""
-    entries: list[Entry] = []
+    entries: list[MethodEntry] = []
     unused = set(sweep)
     for method in methods:
         if not isinstance(method, str):
@@ -162,11 +164,13 @@ def parse_entries(
         if len(entries) + math.prod(map(len, swept.values())) > MAX_ENTRIES:
             raise InputError(f"That is over {MAX_ENTRIES} settings to try. Sweep fewer values.")
         for values in product(*swept.values()):
-            entries.append(_checked(Entry(name, fixed | dict(zip(swept, values, strict=True)))))
+            entries.append(
+                _checked(MethodEntry(name, fixed | dict(zip(swept, values, strict=True))))
+            )
     if unused:
         raise InputError(f"No method given has the setting {unused.pop()!r} left open to sweep.")
-    baselines = [Entry("exhaustive")]
+    baselines = [MethodEntry("exhaustive")]
     if any(entry.both_eyes for entry in entries):
-        baselines.append(Entry("exhaustive", {"both_eyes": 1}))
+        baselines.append(MethodEntry("exhaustive", {"both_eyes": 1}))
     others = [entry for entry in entries if entry.method != "exhaustive"]
     return list({entry.label: entry for entry in baselines + others}.values())

@@ -18,13 +18,13 @@ from gpuiris.core.version import VERSION
 from gpuiris.evaluation import identification, verification, workload
 from gpuiris.evaluation.answers import Answers
 from gpuiris.evaluation.custom import check_gallery_size
-from gpuiris.evaluation.dataset import Dataset
-from gpuiris.evaluation.entries import Entry
+from gpuiris.evaluation.dataset import LabelledSet
+from gpuiris.evaluation.entries import MethodEntry
 from gpuiris.evaluation.finding import conclude
 from gpuiris.evaluation.identification import Searches
 from gpuiris.evaluation.label_errors import LabelErrors
 from gpuiris.evaluation.splits import NO_MATE, Split, make_splits, pair_eyes
-from gpuiris.evaluation.systems import Enrolled
+from gpuiris.evaluation.systems import StoredEyes
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, local_backend
 from gpuiris.search.threshold import Threshold, calibrate
@@ -33,7 +33,7 @@ from gpuiris.signals.distractors import splice
 MAX_ENROLLED, MAX_SPLITS = 2_200_000, 100
 MAX_SPLICED_BYTES = 8 << 30
 MAX_STORED = 2 * MAX_ENROLLED  # templates in all the splits' galleries
-# A large experiment has the precision already, or takes too long to repeat often.
+# An experiment of MANY_PAIRS gets fewer splits: each is precise already, and takes long.
 USUAL_SPLITS, FEW_SPLITS, MANY_PAIRS = 4, 2, 5_000_000
 
 Results = dict[str, Any]
@@ -57,22 +57,23 @@ class Design:
 
 
 @dataclass(frozen=True)
-class Trials:
-    """The splits with their galleries stored, and the first gallery at the other sizes to time."""
+class StoredSplits:
+    """The splits and their stored `galleries`. `resized` holds the first split's gallery cut down
+    or filled up to other sizes, to show how the time grows."""
 
     splits: list[Split]
-    galleries: list[Enrolled]
-    resized: list[Enrolled]
+    galleries: list[StoredEyes]
+    resized: list[StoredEyes]
 
     @classmethod
-    def store(cls, splits: list[Split], folder: Path, backend: Backend) -> "Trials":
+    def store(cls, splits: list[Split], folder: Path, backend: Backend) -> "StoredSplits":
         galleries = [
-            Enrolled.store(split.gallery(), folder / f"split-{number}")
+            StoredEyes.store(split.gallery(), folder / f"split-{number}")
             for number, split in enumerate(splits)
         ]
         first, templates = galleries[0], splits[0].dataset.records.templates
         resized = [
-            Enrolled.store(first.eyes(size), folder / f"first-{size}")
+            StoredEyes.store(first.eyes(size), folder / f"first-{size}")
             for size in workload.smaller_sizes(len(first))
         ]
         if size := workload.enlarged_size(len(first), templates.geometry, backend):
@@ -80,13 +81,13 @@ class Trials:
                 Templates.join([eye, splice(templates, size - len(first), seed=side)])
                 for side, eye in enumerate(first.eyes())
             ]
-            resized.append(Enrolled.store(filled, folder / "enlarged"))
+            resized.append(StoredEyes.store(filled, folder / "enlarged"))
         return cls(splits, galleries, resized)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What one row returned on each split, and its `cost` on the first."""
+class SystemRun:
+    """What one system returned on each split, and its `cost` on the first."""
 
     settings: dict[str, Any]
     threshold: float
@@ -94,23 +95,25 @@ class Outcome:
     answers: list[Answers]
 
 
-def _run(entry: Entry, setup: Setup, trials: Trials, advance: Callable[[int], None]) -> Outcome:
-    system, outcome = entry.system(setup), None
-    for split, gallery in zip(trials.splits, trials.galleries, strict=True):
+def _run(
+    entry: MethodEntry, setup: Setup, stored: StoredSplits, advance: Callable[[int], None]
+) -> SystemRun:
+    system, run = entry.system(setup), None
+    for split, gallery in zip(stored.splits, stored.galleries, strict=True):
         build = system.build(gallery)
         system.train(split.training())
         answers = system.answer(split.probes(), split.mates)
-        if outcome is None:
-            cost = workload.measure(system, split, gallery, trials.resized)
+        if run is None:
+            cost = workload.measure(system, split, gallery, stored.resized)
             cost |= {"build_seconds": build.seconds, "index_bytes": build.index_bytes}
-            outcome = Outcome(system.settings, system.threshold, cost, [])
-        outcome.answers.append(answers)
+            run = SystemRun(system.settings, system.threshold, cost, [])
+        run.answers.append(answers)
         advance(1)
-    assert outcome is not None
-    return outcome
+    assert run is not None
+    return run
 
 
-def _searches(splits: Sequence[Split], outcome: Outcome, baseline: Outcome) -> list[Searches]:
+def _searches(splits: Sequence[Split], run: SystemRun, baseline: SystemRun) -> list[Searches]:
     return [
         Searches(
             answers,
@@ -119,15 +122,15 @@ def _searches(splits: Sequence[Split], outcome: Outcome, baseline: Outcome) -> l
             baseline_matched=exhaustive.mate_accepted,
             enrolled=len(split.gallery_order),
         )
-        for split, answers, exhaustive in zip(
-            splits, outcome.answers, baseline.answers, strict=True
-        )
+        for split, answers, exhaustive in zip(splits, run.answers, baseline.answers, strict=True)
     ]
 
 
-def _row(entry: Entry, splits: Sequence[Split], outcome: Outcome, baseline: Outcome) -> Results:
-    searches = _searches(splits, outcome, baseline)
-    rates = identification.figures(searches, outcome.threshold)
+def _row(
+    entry: MethodEntry, splits: Sequence[Split], run: SystemRun, baseline: SystemRun
+) -> Results:
+    searches = _searches(splits, run, baseline)
+    rates = identification.figures(searches, run.threshold)
     if entry.both_eyes:
         rates["irex"] = {"one_eye": None, "two_eyes": rates["irex"]}
     else:
@@ -137,28 +140,28 @@ def _row(entry: Entry, splits: Sequence[Split], outcome: Outcome, baseline: Outc
         ]
         two_eyes = identification.either_eye_figures(paired)
         rates["irex"] = {"one_eye": rates["irex"], "two_eyes": two_eyes}
-    if outcome is baseline:
+    if run is baseline:
         rates["matches_lost_interval"] = [0.0, 0.0]
-    curve, baseline_curve = (workload.cost_curve(run.cost) for run in (outcome, baseline))
+    curve, baseline_curve = (workload.cost_curve(each.cost) for each in (run, baseline))
     units = [unit for unit in ("bits", "seconds") if curve[0][unit] is not None]
     return {
         "method": entry.method,
         "label": entry.label,
         "description": entry.description,
-        "settings": outcome.settings,
+        "settings": run.settings,
         "both_eyes": entry.both_eyes,
         "thesis_mode": entry.thesis_mode,
-        "speed_up": outcome.cost["probes_per_second"] / baseline.cost["probes_per_second"],
+        "speed_up": run.cost["probes_per_second"] / baseline.cost["probes_per_second"],
         "pays_from": {
             unit: workload.pays_from(curve, baseline_curve, unit)
-            for unit in (() if outcome is baseline else units)
+            for unit in (() if run is baseline else units)
         },
         **rates,
-        **outcome.cost,
+        **run.cost,
     }
 
 
-def _failures_to_enrol(dataset: Dataset) -> Results:
+def _failures_to_enrol(dataset: LabelledSet) -> Results:
     """With two eyes, a capture fails only if both of them do."""
     records = dataset.records
     failed = records.templates.valid_bits == 0
@@ -172,7 +175,7 @@ def _failures_to_enrol(dataset: Dataset) -> Results:
 
 
 def _distractors(templates: Templates, given: Templates | None, design: Design) -> Templates:
-    """Those given; or else, where a size is asked for, enough spliced from the labelled ones."""
+    """The `given` distractors. Without any, `--enrolled` has them spliced from `templates`."""
     if given is not None:
         if given.geometry != templates.geometry:
             raise InputError(
@@ -197,7 +200,7 @@ def _split_count(design: Design, labelled: int, enrolled: int) -> int:
     return count
 
 
-def _setup(enrolled: Enrolled, labelled: LabelErrors, spliced: bool, settings: Settings) -> Setup:
+def _setup(enrolled: StoredEyes, labelled: LabelErrors, spliced: bool, settings: Settings) -> Setup:
     """Exhaustive search of the first split's gallery. Its threshold serves every split."""
     gallery = enrolled.stored[0]
     if not spliced:
@@ -211,9 +214,9 @@ def _setup(enrolled: Enrolled, labelled: LabelErrors, spliced: bool, settings: S
 
 
 def run_experiment(
-    dataset: Dataset,
+    dataset: LabelledSet,
     given_distractors: Templates | None,
-    entries: Sequence[Entry],
+    entries: Sequence[MethodEntry],
     design: Design,
     settings: Settings,
 ) -> Results:
@@ -237,30 +240,30 @@ def run_experiment(
                 f"Pairs of eyes that match across labels: {len(listed_errors):,}. "
                 "See --merge-labels."
             )
-        trials = {}
+        stored = {}
         for both_eyes in sorted({entry.both_eyes for entry in entries}):
             splits = make_splits(
                 dataset, distractors, design.enrolled, split_count, design.seed, both_eyes
             )
-            trials[both_eyes] = Trials.store(
+            stored[both_eyes] = StoredSplits.store(
                 splits, Path(scratch, f"eyes-{1 + both_eyes}"), backend
             )
-        counts = trials[False].splits[0].counts()
+        counts = stored[False].splits[0].counts()
         spliced = given_distractors is None and counts["distractors"] > 0
-        setup = _setup(trials[False].galleries[0], label_errors, spliced, settings)
+        setup = _setup(stored[False].galleries[0], label_errors, spliced, settings)
         with track("Evaluating", len(entries) * split_count, "searches") as advance:
-            outcomes = [_run(entry, setup, trials[entry.both_eyes], advance) for entry in entries]
+            runs = [_run(entry, setup, stored[entry.both_eyes], advance) for entry in entries]
 
     # These matrix products are small, and BLAS's idle threads would spin beside the backend's.
     with threadpool_limits(1, "blas"):
         rows = [
-            _row(entry, trials[entry.both_eyes].splits, outcome, outcomes[int(entry.both_eyes)])
-            for entry, outcome in zip(entries, outcomes, strict=True)
+            _row(entry, stored[entry.both_eyes].splits, run, runs[int(entry.both_eyes)])
+            for entry, run in zip(entries, runs, strict=True)
         ]
         with_bloom = any(entry.method == "bloom" for entry in entries)
         verified = verification.measure(dataset, backend, setup.goal.scoring, with_bloom)
     suspects = np.unique(dataset.person[label_errors.rows])
-    exhaustive = _searches(trials[False].splits, outcomes[0], outcomes[0])
+    exhaustive = _searches(stored[False].splits, runs[0], runs[0])
     results = {
         "version": VERSION,
         "backend": setup.backend_note,
@@ -282,7 +285,7 @@ def run_experiment(
             "spliced_distractors": spliced,
         },
         "split": counts,
-        "both_eyes_split": trials[True].splits[0].counts() if True in trials else None,
+        "both_eyes_split": stored[True].splits[0].counts() if True in stored else None,
         "label_errors": listed_errors,
         "label_check": {
             "threshold": label_errors.threshold,

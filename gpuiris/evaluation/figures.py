@@ -136,7 +136,7 @@ def _time_by_size(axes: Axes, results: Results) -> Legend:
     size = results["split"]["enrolled"]
     legend[f"the table's size, {size:,}"] = axes.axvline(size, color="black", linestyle=":", lw=1)
     axes.set(
-        title="Time by gallery size: an index pays below the grey line",
+        title="Time by gallery size: an index is faster below the grey line",
         xlabel="enrolled",
         ylabel="microseconds a probe",
     )

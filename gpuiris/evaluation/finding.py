@@ -23,17 +23,35 @@ def times(ratio: float) -> str:
     return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.2g}"
 
 
-def lost_text(row: Results) -> str:
+def rate_text(rate: float | None, interval: list[float]) -> str:
     """Such as '0.34% (0.10 to 0.81%)'."""
-    low, high = row["matches_lost_interval"]
+    if rate is None:
+        return "unknown"
+    return f"{percent(rate)} ({percent(interval[0])[:-1]} to {percent(interval[1])})"
+
+
+def lost_text(row: Results) -> str:
     if row["method"] == "exhaustive":
         return "none"
-    if row["matches_lost"] is None:
-        return "unknown"
-    return f"{percent(row['matches_lost'])} ({percent(low)[:-1]} to {percent(high)})"
+    return rate_text(row["matches_lost"], row["matches_lost_interval"])
 
 
-def pays_text(row: Results, unit: str = "seconds") -> str:
+def index_size_text(row: Results) -> str:
+    """Such as '56 MB'; empty for a method that has no index, or does not give its size."""
+    if not row["index_bytes"]:
+        return ""
+    megabytes = row["index_bytes"] / 1e6
+    return f"{times(megabytes / 1000)} GB" if megabytes >= 1000 else f"{times(megabytes)} MB"
+
+
+def build_text(row: Results) -> str:
+    """The time to tune the method and build its index."""
+    if row["method"] == "exhaustive":
+        return ""
+    return f"{times(row['build_seconds'])} s" if row["build_seconds"] >= 0.01 else "<0.01 s"
+
+
+def break_even_text(row: Results, unit: str = "seconds") -> str:
     """The gallery size from which the row costs less than exhaustive search."""
     pays = row["pays_from"].get(unit)
     if pays is None:
@@ -55,14 +73,26 @@ def _fastest(rows: list[Results]) -> Results | None:
     return max(rows, key=lambda row: row["speed_up"], default=None)
 
 
+def _index_cost(row: Results, baseline: Results) -> str:
+    """For a method that is faster than exhaustive search."""
+    saved_seconds = 1 / baseline["probes_per_second"] - 1 / row["probes_per_second"]
+    probes = max(1, round(float(f"{row['build_seconds'] / saved_seconds:.2g}")))
+    size = f" of {index_size_text(row)}" if row["index_bytes"] else ""
+    return (
+        f"Its index{size} took {build_text(row)} to build, which it saves again in about "
+        f"{probes:,} {'probe' if probes == 1 else 'probes'}."
+    )
+
+
 def _for_larger_galleries(safe: list[Results]) -> list[str]:
-    """Names the index that loses least, among those that pay at some size."""
-    paying = [row for row in safe if row["pays_from"]["seconds"]["enrolled"]]
-    if not paying:
+    """Names the index that loses least, among those that gain on exhaustive search with size."""
+    gaining = [row for row in safe if row["pays_from"]["seconds"]["enrolled"]]
+    if not gaining:
         return []
-    row = min(paying, key=lambda row: row["matches_lost"])
-    evidence = f"it {_losing(row)}, and pays from {pays_text(row)}"
-    return [f"For a large gallery, try {row['label']}: {evidence}."]
+    row = min(gaining, key=lambda row: row["matches_lost"])
+    return [
+        f"For a far larger gallery, evaluate {row['label']} at that size: here it {_losing(row)}."
+    ]
 
 
 def _recommend(results: Results, too_small: bool) -> tuple[str, list[str]]:
@@ -85,7 +115,7 @@ def _recommend(results: Results, too_small: bool) -> tuple[str, list[str]]:
         return baseline["label"], [reason, *_for_larger_galleries(safe)]
     if best:
         speed = f"It is {times(best['speed_up'])} times as fast as exhaustive search"
-        reasons = [f"{speed}, and {_losing(best)}."]
+        reasons = [f"{speed}, and {_losing(best)}.", _index_cost(best, baseline)]
     else:
         reasons = [
             f"No index was {MIN_SPEED_UP:g} times as fast while losing at most {MAX_LOSS:.1%} "
@@ -158,6 +188,49 @@ def _threshold_note(results: Results) -> str:
     )
 
 
+def _miss_note(results: Results) -> str:
+    """What a real run would miss. A rate at a fixed FPIR is at another, looser threshold."""
+    baseline = results["methods"][0]
+    one_eye, two_eyes = (baseline["irex"][eyes] for eyes in ("one_eye", "two_eyes"))
+
+    def missed(errors: Results) -> str:
+        return rate_text(errors["at_threshold"]["fnir"], errors["at_threshold"]["fnir_interval"])
+
+    note = (
+        f"At the threshold that a run would use, {baseline['operating_point']['threshold']:g}, "
+        f"exhaustive search misses {missed(one_eye)} of the enrolled eyes"
+    )
+    if two_eyes is None:
+        return f"{note}."
+    return f"{note}. It misses both eyes of {missed(two_eyes)} of the people."
+
+
+def _beats_exhaustive(row: Results, baseline: Results) -> bool:
+    """On any rate that is not taken at the run's threshold."""
+
+    def successes(each: Results) -> list[float]:
+        errors = [each["irex"][eyes] for eyes in ("one_eye", "two_eyes") if each["irex"][eyes]]
+        found = [1 - fnir for by_eyes in errors for fnir in by_eyes["fnir"].values()]
+        return [*found, *each["tpir"].values(), *each["cmc"]]
+
+    pairs = zip(successes(row), successes(baseline), strict=True)
+    return any(ours > theirs + 1e-9 for ours, theirs in pairs)
+
+
+def _ranking_note(results: Results) -> str | None:
+    """Explains why an index can seem more accurate than the search that it approximates."""
+    baseline, *others = results["methods"]
+    above = [r["label"] for r in others if not r["thesis_mode"] and _beats_exhaustive(r, baseline)]
+    if not above:
+        return None
+    return (
+        f"Some rates at a fixed FPIR or rank are better for {', '.join(above[:3])} than for "
+        "exhaustive search. An index drops most impostors unscored, so a weak mate that it keeps "
+        "has fewer rivals, and the same FPIR allows a looser threshold. A run gains nothing from "
+        "that: at its threshold, an index finds only matches that exhaustive search finds too."
+    )
+
+
 def _failure_note(results: Results) -> str:
     failures, templates = results["failures_to_enrol"], results["data"]["templates"]
     note = f"Failures to enrol (no usable code): {failures['count']:,} of {templates:,} templates"
@@ -176,6 +249,7 @@ def conclude(results: Results) -> Results:
     recommended, reasons = _recommend(results, too_small=size_note is not None)
     backend = results["backend"].split()[0]
     return {
+        "misses": _miss_note(results),
         "recommended": recommended,
         "too_small_for_speed": size_note is not None,
         "headline": f"Use {recommended} for {results['split']['enrolled']:,} enrolled eyes "
@@ -183,6 +257,7 @@ def conclude(results: Results) -> Results:
         "reasons": reasons,
         "labels": _label_note(results),
         "size": size_note,
+        "ranking": _ranking_note(results),
         "threshold": _threshold_note(results),
         "failures": _failure_note(results),
     }

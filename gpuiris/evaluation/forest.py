@@ -22,7 +22,7 @@ HELD_FILTER_BITS = 1 << 29
 
 
 def full_similarity(shape: FilterShape) -> int:
-    """The similarity of two equal nodes. A dissimilarity is the share of it that is missing."""
+    """The similarity of two equal nodes. A dissimilarity is 1 - similarity / this."""
     return SIMILARITY_SCALE // 2 * shape.filters
 
 

@@ -44,7 +44,7 @@ def gamma(hit: float, penetration: float) -> float:
 
 
 def tau(hit: float, penetration: float) -> float:
-    """Their equation 17: the distance from the ideal point."""
+    """Equation 17 of Proenca and Neves: the distance from the ideal point."""
     return math.hypot(1 - hit, penetration)
 
 
@@ -55,7 +55,8 @@ def _tally(weights: Array, trials: Array, *events: Array) -> Tally:
 
 
 def _sorted_totals(scores: Array, weights: Array) -> tuple[Array, Array]:
-    """The scores in rising order, and (resamples, scores + 1) the weight of the first 0, 1, ..."""
+    """The scores in rising order, and their running totals of weight. Those are (resamples,
+    scores + 1): column k holds the weight of the k lowest scores."""
     order = np.argsort(scores)
     return scores[order], np.pad(weights[:, order].cumsum(axis=1), ((0, 0), (1, 0)))
 
@@ -126,7 +127,7 @@ def _curve(splits: Sequence[Searches], name: str) -> list[list[float]]:
 
 
 def _supported(splits: Sequence[Searches]) -> dict[str, bool]:
-    """No sample can confirm a rate of zero; it only means that none was seen."""
+    """Whether each FPIR rests on enough impostors. A rate of zero never does."""
     return {fpir: float(fpir) * _fewest_impostors(splits) >= SUPPORTING_ERRORS for fpir in FPIRS}
 
 

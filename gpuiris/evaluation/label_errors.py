@@ -9,7 +9,7 @@ import numpy as np
 from gpuiris.core.errors import InputError
 from gpuiris.core.records import EYE_NAMES
 from gpuiris.core.templates import Array
-from gpuiris.evaluation.dataset import Dataset
+from gpuiris.evaluation.dataset import LabelledSet
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.scratch import scratch_gallery
 from gpuiris.linkage.groups import Groups
@@ -24,14 +24,14 @@ MAX_EXHAUSTIVE = 20_000  # templates; the labels of more are checked with the ca
 class LabelErrors:
     """`rows` (2, count) are the pairs of records that match across labels, best score first."""
 
-    dataset: Dataset
+    dataset: LabelledSet
     gallery: Gallery  # all of the dataset's templates
     rows: Array
     scores: Array
     threshold: float
 
     @classmethod
-    def find(cls, dataset: Dataset, settings: Settings, folder: Path) -> "LabelErrors":
+    def find(cls, dataset: LabelledSet, settings: Settings, folder: Path) -> "LabelErrors":
         """Search all pairs with the default score and threshold, whatever is being evaluated.
 
         The user's threshold serves only where the data is too small to derive one.
@@ -75,7 +75,7 @@ class LabelErrors:
             for pair, count in zip(best, counts, strict=True)
         ]
 
-    def merged(self) -> Dataset:
+    def merged(self) -> LabelledSet:
         """The dataset with each matching pair made one eye of one person."""
 
         def linked(numbers: Array) -> Array:
@@ -83,4 +83,6 @@ class LabelErrors:
             groups.link(*numbers[self.rows])
             return groups.of(numbers)
 
-        return Dataset(self.dataset.records, linked(self.dataset.person), linked(self.dataset.eye))
+        return LabelledSet(
+            self.dataset.records, linked(self.dataset.person), linked(self.dataset.eye)
+        )

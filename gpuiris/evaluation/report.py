@@ -23,7 +23,9 @@ def render_report(results: dict[str, Any], figures: Mapping[str, str]) -> str:
     environment.filters |= {
         "percent": finding.percent,
         "times": finding.times,
-        "pays": finding.pays_text,
+        "break_even": finding.break_even_text,
+        "index_size": finding.index_size_text,
+        "build": finding.build_text,
         "short": _short,
         "count": "{:,}".format,
     }

@@ -7,7 +7,7 @@ import numpy as np
 from gpuiris.core.errors import InputError
 from gpuiris.core.records import LEFT, RIGHT, Records
 from gpuiris.core.templates import Array, Templates, index_in_run
-from gpuiris.evaluation.dataset import Dataset
+from gpuiris.evaluation.dataset import LabelledSet
 
 # Shares of the subjects. The rest are impostors, of which low false rates need many.
 ENROLLED_SHARE, TRAINING_SHARE = 0.5, 0.05
@@ -21,13 +21,14 @@ Eyes = list[Templates]
 
 @dataclass(frozen=True)
 class Split:
-    """The three sets are (sides, count) rows of the dataset, with two sides where eyes are fused.
+    """The enrolled, probe and training rows of the dataset are each (sides, count): one side as a
+    rule, and two where both eyes are fused.
 
     The gallery is the enrolled captures and then the distractors, put in `gallery_order`. `mates`
     gives each probe's row in it. The genuine probes come first, then the impostors with `NO_MATE`.
     """
 
-    dataset: Dataset
+    dataset: LabelledSet
     distractors: Templates
     enrolled_rows: Array
     probe_rows: Array
@@ -76,7 +77,7 @@ def pair_eyes(records: Records, rows: Array) -> Array:
 
     Captures pair up within the labels as given, since only those were taken together.
     """
-    labelled = Dataset.from_labels(records)
+    labelled = LabelledSet.from_labels(records)
     rows = rows[np.argsort(labelled.eye[rows], kind="stable")]
     visits = labelled.person[rows] * len(rows) + index_in_run(labelled.eye[rows])
     is_left, is_right = (records.labels.eyes[rows] == side for side in (LEFT, RIGHT))
@@ -85,7 +86,7 @@ def pair_eyes(records: Records, rows: Array) -> Array:
 
 
 def _deal(
-    dataset: Dataset,
+    dataset: LabelledSet,
     people: Array,
     distractors: Templates,
     size: int | None,
@@ -138,7 +139,7 @@ def _deal(
 
 
 def make_splits(
-    dataset: Dataset,
+    dataset: LabelledSet,
     distractors: Templates,
     size: int | None,
     count: int,

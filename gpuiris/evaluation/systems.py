@@ -32,13 +32,13 @@ def probe_chunks(probes: int, enrolled: int) -> list[slice]:
 
 
 @dataclass(frozen=True)
-class Enrolled:
+class StoredEyes:
     """A stored gallery; or, where both eyes are fused, a left and a right one, row for row."""
 
     stored: list[Gallery]
 
     @classmethod
-    def store(cls, eyes: Eyes, folder: Path) -> "Enrolled":
+    def store(cls, eyes: Eyes, folder: Path) -> "StoredEyes":
         return cls([scratch_gallery(folder / str(side), eye) for side, eye in enumerate(eyes)])
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class System(ABC):
         self.settings: dict[str, Any] = {}
 
     @abstractmethod
-    def build(self, enrolled: Enrolled) -> Build:
+    def build(self, enrolled: StoredEyes) -> Build:
         """Get ready to search this gallery, in place of any earlier one."""
 
     def train(self, impostors: Eyes) -> None:  # noqa: B027
@@ -102,7 +102,7 @@ class MethodSystem(System):
         self._name, self._options = name, options
         self._method: Method | None = None
 
-    def build(self, enrolled: Enrolled) -> Build:
+    def build(self, enrolled: StoredEyes) -> Build:
         gallery, backend, started = enrolled.stored[0], self.setup.backend, time.perf_counter()
         is_first = self._method is None
         if self._method is None:

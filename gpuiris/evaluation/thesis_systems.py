@@ -11,7 +11,7 @@ from gpuiris.evaluation.answers import RANKS, Answers
 from gpuiris.evaluation.exact import UNRELATED_SCORE, all_scores, score_pairs
 from gpuiris.evaluation.forest import Forest
 from gpuiris.evaluation.splits import NO_MATE, Eyes
-from gpuiris.evaluation.systems import HELD_PAIRS, Build, Enrolled, System
+from gpuiris.evaluation.systems import HELD_PAIRS, Build, StoredEyes, System
 from gpuiris.formats.tables import Table
 from gpuiris.methods.base import Options
 from gpuiris.search.setup import Setup
@@ -21,7 +21,7 @@ DROP_MARGIN = 1.0001  # a drop must exceed the largest in training, not merely e
 
 
 @dataclass(frozen=True)
-class Decision:
+class ForestDecision:
     """How a forest decides: on its leaves' exact scores, or else on the Bloom score, where
     `accept` and `drop` allow it to stop early."""
 
@@ -33,12 +33,12 @@ class Decision:
 class ForestSystem(System):
     """A `Forest`, whose thresholds are the best that any training impostor reaches."""
 
-    def __init__(self, setup: Setup, options: Options, decision: Decision) -> None:
+    def __init__(self, setup: Setup, options: Options, decision: ForestDecision) -> None:
         super().__init__(setup)
         self._options, self._decision = options, decision
         self._drop: float | None = None
 
-    def build(self, enrolled: Enrolled) -> Build:
+    def build(self, enrolled: StoredEyes) -> Build:
         self._enrolled = enrolled.eyes()
         started = time.perf_counter()
         self._forest = Forest(
@@ -125,7 +125,7 @@ class ForestSystem(System):
 class BothEyesExhaustive(System):
     """Exhaustive search on the mean of the two eyes' scores, each at its own best shift."""
 
-    def build(self, enrolled: Enrolled) -> Build:
+    def build(self, enrolled: StoredEyes) -> Build:
         self._enrolled, self._size = enrolled.eyes(), len(enrolled)
         return Build()
 

@@ -10,7 +10,7 @@ from gpuiris.backends.protocol import Backend
 from gpuiris.core.errors import InputError
 from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Array, Templates, chunks
-from gpuiris.evaluation.dataset import Dataset
+from gpuiris.evaluation.dataset import LabelledSet
 from gpuiris.evaluation.exact import all_scores
 from gpuiris.evaluation.forest import full_similarity
 from gpuiris.evaluation.intervals import RESAMPLES, percentile_interval, resampled_weights
@@ -24,7 +24,7 @@ CHUNK_ROWS = 320  # more than a Bloom block with the rest of its last eye, as a 
 HEIGHTS, WIDTHS = (5, 8, 10, 12), (16, 32, 64)
 
 
-def _blocks(dataset: Dataset, size: int) -> list[Array]:
+def _blocks(dataset: LabelledSet, size: int) -> list[Array]:
     """The usable rows in blocks of about `size`, each with all the rows of its eyes."""
     rows = np.flatnonzero(dataset.records.templates.valid_bits)
     rows = rows[np.argsort(dataset.eye[rows], kind="stable")]
@@ -33,7 +33,7 @@ def _blocks(dataset: Dataset, size: int) -> list[Array]:
 
 
 def _histograms(
-    dataset: Dataset, block_size: int, score_matrix: Callable[[Templates, Templates], Array]
+    dataset: LabelledSet, block_size: int, score_matrix: Callable[[Templates, Templates], Array]
 ) -> Array:
     """(groups, 2, bins) of genuine and impostor scores from 0 to 1, by the later record's subject.
 
@@ -96,7 +96,7 @@ def summarise(grouped: Array) -> dict[str, Any] | None:
     return summary
 
 
-def _of_codes(dataset: Dataset, backend: Backend, scoring: Scoring) -> dict[str, Any]:
+def _of_codes(dataset: LabelledSet, backend: Backend, scoring: Scoring) -> dict[str, Any]:
     grouped = _histograms(
         dataset, CODE_BLOCK, lambda probes, others: all_scores(backend, probes, others, scoring)
     )
@@ -108,7 +108,7 @@ def _of_codes(dataset: Dataset, backend: Backend, scoring: Scoring) -> dict[str,
 
 
 def _of_filters(
-    dataset: Dataset, backend: Backend, height: int, width: int
+    dataset: LabelledSet, backend: Backend, height: int, width: int
 ) -> dict[str, Any] | None:
     """Unshifted Bloom templates, by equation 4.2."""
     templates = dataset.records.templates
@@ -126,7 +126,7 @@ def _of_filters(
 
 
 def measure(
-    dataset: Dataset, backend: Backend, scoring: Scoring, with_bloom: bool
+    dataset: LabelledSet, backend: Backend, scoring: Scoring, with_bloom: bool
 ) -> dict[str, Any]:
     """Failures to enrol are left out."""
     heights = [height for height in HEIGHTS if with_bloom and height <= scoring.geometry.rows]

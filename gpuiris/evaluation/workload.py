@@ -10,12 +10,12 @@ import numpy as np
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.templates import Array, Geometry
 from gpuiris.evaluation.splits import NO_MATE, Eyes, Split
-from gpuiris.evaluation.systems import Enrolled, System
+from gpuiris.evaluation.systems import StoredEyes, System
 from gpuiris.methods.bloom import SAMPLE, Bloom, model
 
 SMALLEST_SIZE, SIZE_STEP = 16, 4
-# A small gallery is also timed filled up to this size, since its own times, which are mostly fixed
-# costs, say little about where an index starts to pay.
+# A small gallery's times are mostly fixed costs, and say little about where an index breaks even.
+# So it is timed again with distractors that fill it to this size.
 ENLARGED_SIZE, ENLARGED_BITS = 2048, 1 << 25
 TIMED_PROBES, WARMING_PROBES = 512, 128
 GPU_TIMED_PROBES = 2048  # a GPU needs a larger batch to reach its rate
@@ -66,7 +66,7 @@ def formula(bloom: Bloom, enrolled: int, geometry: Geometry) -> dict[str, float]
     return {"trees": trees, "comparisons": compared, "omega": compared * bits, "fraction": fraction}
 
 
-def theta(bloom: Bloom, backend: Backend, enrolled: Enrolled) -> float:
+def theta(bloom: Bloom, backend: Backend, enrolled: StoredEyes) -> float:
     sample = enrolled.eyes(min(len(enrolled), 4 * SAMPLE))
     templates_in_tree = len(sample) * min(bloom.leaves, len(enrolled))
     return model.theta(bloom.height, bloom.mean_size(sample[0], backend), templates_in_tree)
@@ -82,7 +82,7 @@ def _omega(bits: Array, mated: Array) -> dict[str, float]:
 
 
 def measure(
-    system: System, split: Split, whole: Enrolled, resized: Sequence[Enrolled]
+    system: System, split: Split, whole: StoredEyes, resized: Sequence[StoredEyes]
 ) -> dict[str, Any]:
     """Time and count one batch of probes against `whole`, on which `system` must be built, and
     then the same batch against each `resized` one. Every figure of speed comes from these."""

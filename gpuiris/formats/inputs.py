@@ -13,9 +13,9 @@ from gpuiris.core.files import PathLike
 from gpuiris.formats.arrays import LABELS, role_of
 from gpuiris.formats.blame import blamed
 from gpuiris.formats.containers import open_npy
-from gpuiris.formats.finding import ID_SOURCES, Found, files_in, id_source, is_gallery
 from gpuiris.formats.mask_files import looks_like_mask, possible_masks, unread_mask, with_masks
 from gpuiris.formats.memory import named_arrays
+from gpuiris.formats.paths import ID_SOURCES, InputFile, files_in, id_source, is_gallery
 from gpuiris.formats.recognition import (
     NATIVE,
     NPY_MASK_ENDINGS,
@@ -46,7 +46,7 @@ KNOWN_NAMES = (
 )
 
 
-def _is_npy(file: Found) -> bool:
+def _is_npy(file: InputFile) -> bool:
     return file.path.suffix.lower() == ".npy"
 
 
@@ -74,12 +74,12 @@ class Inputs:
         require_choice("id_from", id_from, ID_SOURCES)
         self.ignored: list[tuple[str, str]] = []
         self._format, self._id_from = format, id_from
-        self._files: list[Found] = []
-        self._codes: list[Found] = []
+        self._files: list[InputFile] = []
+        self._codes: list[InputFile] = []
         self._used_masks: set[Path] = set()
-        self._files_of_tool: dict[Format, list[Found]] = {}
-        self._npy_codes: list[Found] = []
-        self._without_masks: list[Found] = []  # files of named arrays
+        self._files_of_tool: dict[Format, list[InputFile]] = {}
+        self._npy_codes: list[InputFile] = []
+        self._without_masks: list[InputFile] = []  # files of named arrays
         # A source is made only when all files are known, as its masks may be in a later input.
         self._makers: list[Callable[[], Source]] = []
         mask_inputs = []
@@ -138,13 +138,13 @@ class Inputs:
         else:
             self._makers.append(partial(self._array_source, found.file))
 
-    def _refuse_unread_masks(self, codes: Sequence[Found], advice: str) -> None:
+    def _refuse_unread_masks(self, codes: Sequence[InputFile], advice: str) -> None:
         code_paths = {code.path for code in self._codes}
         for code, mask in possible_masks(codes, self._files):
-            if mask not in code_paths and not holds_codes(Found(mask)):
+            if mask not in code_paths and not holds_codes(InputFile(mask)):
                 raise unread_mask(code, mask, advice.format(stem=code.stem))
 
-    def _with_masks(self, codes: Sequence[Found], endings: Sequence[str]) -> list[Found]:
+    def _with_masks(self, codes: Sequence[InputFile], endings: Sequence[str]) -> list[InputFile]:
         if not (codes and endings):
             return list(codes)
         paired = with_masks(codes, self._files, endings)
@@ -185,14 +185,14 @@ class Inputs:
             total += count
         return tool_source(tool, files, total, self._id_from)
 
-    def _array_source(self, file: Found) -> Source:
+    def _array_source(self, file: InputFile) -> Source:
         opened = partial(OPENERS[file.path.suffix.lower()], file.path, role_of)
         source = ArraySource(str(file.path), file.id(self._id_from), opened)
         if not source.has_masks:
             self._without_masks.append(file)
         return source
 
-    def _npy_source(self, file: Found) -> Source:
+    def _npy_source(self, file: InputFile) -> Source:
         """Beside `NAME_codes.npy` or `codes.npy`, each other array may have a file of its own."""
         paths = {"codes": file.path}
         if mask := self._npy_masks[file.path]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuiris.core.errors import InputError
-from gpuiris.formats.finding import Found, files_in
+from gpuiris.formats.paths import InputFile, files_in
 
 # `dataProcessed` is where HDBIF puts its masks, beside its folder of templates.
 _MASK_FOLDER = re.compile(
@@ -25,13 +25,13 @@ def _words(name: str) -> list[str]:
     return [word for word in re.split(r"[ ._-]", name.lower()) if word]
 
 
-def in_mask_folder(file: Found) -> bool:
+def in_mask_folder(file: InputFile) -> bool:
     """Whether it lies in a folder of masks, at or below the folder that was named."""
     depth = 1 if file.root is None else len(file.path.parts) - len(file.root.parts)
     return any(map(_MASK_FOLDER.fullmatch, file.path.parts[-depth - 1 : -1]))
 
 
-def looks_like_mask(file: Found) -> bool:
+def looks_like_mask(file: InputFile) -> bool:
     return any(map(_MASK_WORD.fullmatch, _words(file.path.stem))) or in_mask_folder(file)
 
 
@@ -42,13 +42,13 @@ def _listing(folder: Path) -> list[Path]:
         return []
 
 
-def _files_near(codes: Iterable[Found]) -> Iterator[Found]:
+def _files_near(codes: Iterable[InputFile]) -> Iterator[InputFile]:
     """The files beside the codes that were named one by one, and those in folders of masks."""
     searched: set[Path] = set()
     mask_folders: set[Path] = set()
     for root, named in dict.fromkeys((code.root or code.path.parent, code.named) for code in codes):
         if named:
-            yield from (Found(path) for path in _listing(root))
+            yield from (InputFile(path) for path in _listing(root))
         for folder in {root.resolve(), root.resolve().parent} - searched:
             searched.add(folder)
             for path in _listing(folder):
@@ -61,7 +61,9 @@ def _files_near(codes: Iterable[Found]) -> Iterator[Found]:
 class _MasksByName:
     """The files with one of the masks' endings, and the code that each belongs to."""
 
-    def __init__(self, masks: Iterable[Found], codes: Sequence[Found], folders: "_Folders") -> None:
+    def __init__(
+        self, masks: Iterable[InputFile], codes: Sequence[InputFile], folders: "_Folders"
+    ) -> None:
         self._folders = folders
         self._codes_of_stem = Counter(code.stem for code in codes)
         taken = {(code.stem, folders[code.path.parent]) for code in codes}
@@ -75,7 +77,7 @@ class _MasksByName:
                 key = tuple(part for part in folder if not _MASK_FOLDER.fullmatch(part))
                 self._elsewhere[mask.stem][key] = mask.path
 
-    def find(self, code: Found) -> Path | None:
+    def find(self, code: InputFile) -> Path | None:
         folder = self._folders[code.path.parent]
         if (code.stem, folder) in self._beside:
             return self._beside[code.stem, folder]
@@ -95,11 +97,13 @@ class _Folders(dict[Path, tuple[str, ...]]):
         return self[folder]
 
 
-def _pair(codes: Sequence[Found], files: Iterable[Found], endings: Sequence[str]) -> list[Found]:
+def _pair(
+    codes: Sequence[InputFile], files: Iterable[InputFile], endings: Sequence[str]
+) -> list[InputFile]:
     """Earlier endings are preferred. Last comes the code's bare name in a folder of masks."""
     extensions = [Path(f"name{ending}").suffix for ending in endings]
     code_paths = {code.path for code in codes}
-    ranked: list[list[Found]] = [[] for _ in range(len(endings) + 1)]
+    ranked: list[list[InputFile]] = [[] for _ in range(len(endings) + 1)]
     for file in files:
         if ending := file.ending(endings):
             ranked[endings.index(ending)].append(file.without(ending))
@@ -115,8 +119,8 @@ def _pair(codes: Sequence[Found], files: Iterable[Found], endings: Sequence[str]
 
 
 def with_masks(
-    codes: Sequence[Found], inputs: Sequence[Found], endings: Sequence[str]
-) -> list[Found]:
+    codes: Sequence[InputFile], inputs: Sequence[InputFile], endings: Sequence[str]
+) -> list[InputFile]:
     """`codes` with their masks: all have one, or none has.
 
     A mask lies beside its code, elsewhere among the `inputs`, or in a folder of masks nearby.
@@ -135,7 +139,7 @@ def with_masks(
     return paired
 
 
-def _code_names(mask: Found) -> Iterator[tuple[str, ...]]:
+def _code_names(mask: InputFile) -> Iterator[tuple[str, ...]]:
     """The words that the name of this mask's code may have, besides a word such as "code"."""
     words = [word for word in _words(mask.path.stem) if not _CODE_WORD.fullmatch(word)]
     yield tuple(word for word in words if not _MASK_WORD.fullmatch(word))
@@ -144,7 +148,9 @@ def _code_names(mask: Found) -> Iterator[tuple[str, ...]]:
             yield tuple(words[:index])
 
 
-def possible_masks(codes: Sequence[Found], inputs: Sequence[Found]) -> Iterator[tuple[Found, Path]]:
+def possible_masks(
+    codes: Sequence[InputFile], inputs: Sequence[InputFile]
+) -> Iterator[tuple[InputFile, Path]]:
     """For codes that have no mask: each with a file nearby whose name says that it is its mask."""
     if not codes:
         return
@@ -159,7 +165,7 @@ def possible_masks(codes: Sequence[Found], inputs: Sequence[Found]) -> Iterator[
                     yield by_name[name], file.path
 
 
-def unread_mask(code: Found, mask: Path, advice: str) -> InputError:
+def unread_mask(code: InputFile, mask: Path, advice: str) -> InputError:
     return InputError(
         f"{mask} looks like the mask of {code.path}, but is not read. {advice}, with a set bit or "
         "white for valid. If it is no mask, move it away."

@@ -11,9 +11,9 @@ from gpuiris.core.errors import InputError
 from gpuiris.formats.arrays import role_of
 from gpuiris.formats.blame import blamed
 from gpuiris.formats.containers import npy_shape, npy_start, open_h5, open_npz
-from gpuiris.formats.finding import Found
 from gpuiris.formats.mask_files import in_mask_folder, looks_like_mask
 from gpuiris.formats.matlab import open_mat, variable_names
+from gpuiris.formats.paths import InputFile
 from gpuiris.formats.tools import FORMATS, hdbif, masek, open_iris, usit
 from gpuiris.formats.tools.base import Format
 
@@ -38,7 +38,7 @@ _ENDINGS = (*(ending for tool in FORMATS.values() for ending in tool.endings), *
 class Recognised:
     """A file of templates, with its stem. `tool` is None for our native format."""
 
-    file: Found
+    file: InputFile
     tool: Format | None
 
 
@@ -49,7 +49,7 @@ class PassedOver:
     cause: str | None = None
 
 
-def holds_codes(file: Found) -> bool:
+def holds_codes(file: InputFile) -> bool:
     """Whether this is a file of named arrays with codes among them."""
     opener = OPENERS.get(file.path.suffix.lower())
     if opener is None:
@@ -58,7 +58,7 @@ def holds_codes(file: Found) -> bool:
         return any(role_of(name) == "codes" for name in arrays)
 
 
-def _matlab(file: Found) -> Recognised | PassedOver:
+def _matlab(file: InputFile) -> Recognised | PassedOver:
     if file.ending([masek.CACHE_ENDING]):
         return PassedOver()
     with blamed(file.path):
@@ -75,7 +75,7 @@ def _matlab(file: Found) -> Recognised | PassedOver:
     )
 
 
-def _npy_is_mask(file: Found) -> bool:
+def _npy_is_mask(file: InputFile) -> bool:
     """A word such as "mano" or "noise" in its name may be a person's name. The file holds codes
     all the same if it has a mask of its own, or if about half of its bits are set."""
     if not looks_like_mask(file):
@@ -89,7 +89,7 @@ def _npy_is_mask(file: Found) -> bool:
     return not (is_numeric and abs(np.mean(values > 0) - 0.5) < CODE_BALANCE)
 
 
-def _npy(file: Found) -> Recognised | PassedOver:
+def _npy(file: InputFile) -> Recognised | PassedOver:
     file = file.without(file.ending(NPY_CODE_ENDINGS) or "")
     with blamed(file.path):
         if _npy_is_mask(file) or (len(npy_shape(file.path)) < 2 and not file.named):
@@ -97,7 +97,7 @@ def _npy(file: Found) -> Recognised | PassedOver:
     return Recognised(file, None)
 
 
-def _ending(file: Found, tool: Format, forced: bool) -> str | None:
+def _ending(file: InputFile, tool: Format, forced: bool) -> str | None:
     """With --format, the extension alone is enough, and a named file needs not even that."""
     endings = list(tool.endings)
     if forced and (tool is not usit.FORMAT or usit.is_code_image(file.path)):
@@ -107,7 +107,7 @@ def _ending(file: Found, tool: Format, forced: bool) -> str | None:
     return file.ending(endings)
 
 
-def _why_unread(file: Found, forced: str | None) -> str | None:
+def _why_unread(file: InputFile, forced: str | None) -> str | None:
     """Why a file is not read, if it looks as if it held templates."""
     if file.ending(_PICKLES):
         return "it is a pickle, which is unsafe to load. Save its arrays with numpy.savez"
@@ -125,7 +125,7 @@ def _why_unread(file: Found, forced: str | None) -> str | None:
     return None
 
 
-def _recognise(file: Found, forced: str | None) -> Recognised | PassedOver:
+def _recognise(file: InputFile, forced: str | None) -> Recognised | PassedOver:
     suffix = file.path.suffix.lower()
     if file.path.is_dir():
         return PassedOver("it is a gallery. Name it as an input to read its records")
@@ -149,7 +149,7 @@ def _recognise(file: Found, forced: str | None) -> Recognised | PassedOver:
     return PassedOver(_why_unread(file, forced))
 
 
-def recognise(file: Found, forced: str | None) -> Recognised | PassedOver:
+def recognise(file: InputFile, forced: str | None) -> Recognised | PassedOver:
     """`forced` is the value of --format. A file that was named must be readable, or a mask."""
     try:
         verdict = _recognise(file, forced)

@@ -13,9 +13,9 @@ from gpuiris.core.records import Labels, Records
 from gpuiris.core.templates import Geometry, Templates, chunks
 from gpuiris.formats.arrays import MAX_CHUNK_RECORDS, NamedArrays
 from gpuiris.formats.blame import DAMAGED_FILE, blamed
-from gpuiris.formats.finding import Found
+from gpuiris.formats.paths import InputFile
 from gpuiris.formats.tools import open_iris
-from gpuiris.formats.tools.base import Format, Template
+from gpuiris.formats.tools.base import Format, ToolTemplate
 from gpuiris.formats.values import read_labels, read_subjects
 from gpuiris.gallery import Gallery
 
@@ -110,7 +110,7 @@ class _Item:
     """A template with its final labels, and a name for messages. An id of None means its number."""
 
     origin: str
-    template: Template
+    template: ToolTemplate
     id: object
     subject: str = ""
 
@@ -171,7 +171,7 @@ class TemplateSource:
             first_number += len(batch)
 
 
-def _file_item(file: Found, template: Template, id_from: str) -> _Item:
+def _file_item(file: InputFile, template: ToolTemplate, id_from: str) -> _Item:
     origin, record_id, number = str(file.path), file.id(id_from), template.number
     subject = "" if template.person is None else f"{record_id}:person{template.person}"
     if number is not None:
@@ -184,7 +184,7 @@ def _file_item(file: Found, template: Template, id_from: str) -> _Item:
     return _Item(origin, template, record_id, subject)
 
 
-def tool_source(tool: Format, files: Sequence[Found], count: int, id_from: str) -> Source:
+def tool_source(tool: Format, files: Sequence[InputFile], count: int, id_from: str) -> Source:
     def items() -> Iterator[_Item]:
         for file in files:
             with blamed(file.path):

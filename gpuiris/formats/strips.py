@@ -9,8 +9,8 @@ from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
 from gpuiris.core.templates import Array
 from gpuiris.formats.blame import blamed
-from gpuiris.formats.finding import Found, files_in
 from gpuiris.formats.mask_files import in_mask_folder, possible_masks, unread_mask, with_masks
+from gpuiris.formats.paths import InputFile, files_in
 from gpuiris.formats.tools.base import grey_image, white_pixels
 
 MIN_ASPECT = 3  # width over height; a photograph of an eye is far squarer
@@ -27,7 +27,7 @@ def _endings(tags: Iterable[str]) -> list[str]:
     return [tag + extension for tag in tags for extension in EXTENSIONS]
 
 
-def find_strips(inputs: Iterable[PathLike]) -> list[Found]:
+def find_strips(inputs: Iterable[PathLike]) -> list[InputFile]:
     """Each strip with its mask. If any image is tagged as a strip, the untagged are left out."""
     files = [file for path in inputs for file in files_in(Path(path))]
     tagged_endings = _endings(STRIP_TAGS)
@@ -48,7 +48,7 @@ def find_strips(inputs: Iterable[PathLike]) -> list[Found]:
     return strips
 
 
-def read_strip(file: Found) -> tuple[Array, Array]:
+def read_strip(file: InputFile) -> tuple[Array, Array]:
     """The grey levels, and which pixels are valid."""
     with blamed(file.path):
         strip = grey_image(file.path)

@@ -45,7 +45,7 @@ def refuse_inverted(setup: Setup, runner: Runner | None, probes: Templates, hits
     undone = _best_scores(setup, find_hits(setup, inverted, runner), count)
     matching = np.count_nonzero(undone < np.minimum(as_given[rows], CONVINCING_SCORE))
     better_as_given = np.count_nonzero(as_given[rows] < np.minimum(undone, CONVINCING_SCORE))
-    if matching >= MIN_MATCHES * max(1, better_as_given):
+    if matching >= MIN_MATCHES * max(1, int(better_as_given)):
         raise InputError(
             "The input does not fit the gallery: it looks as if the codes are inverted. "
             f"Of {count} that were tried, {matching} match the gallery when inverted. Save codes "

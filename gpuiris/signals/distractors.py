@@ -27,7 +27,8 @@ class _Donors:
     def __init__(self, templates: Templates) -> None:
         self.count, self.columns = len(templates), templates.columns
         codes, masks = templates.unpack()
-        # Going round the eye twice and two bytes more lets a sector run past the last column.
+        # Each row is followed by a copy of itself and two more bytes, so that a sector may start
+        # at any column and run past the last.
         again = (0, self.columns + 16)
         packed = np.packbits(np.pad(codes, ((0, 0), (0, 0), again), "wrap"), axis=-1)
         self._bytes = np.ascontiguousarray(packed.transpose(0, 2, 1))  # (donor, byte, row)
@@ -40,7 +41,8 @@ class _Donors:
         donor = random.integers(self.count, size=(TRIES, count))
         offset = random.integers(columns // 4, 3 * columns // 4, (TRIES, count), endpoint=True)
         start = (8 * first + offset) % columns
-        # Under its own mask a code holds eyelid or zeros, which the new mask would expose.
+        # Masked bits hold eyelid or zeros, and the distractor's mask may not hide them. So take
+        # the try with the most valid bits.
         valid = self._valid_before[donor, start + 8 * width] - self._valid_before[donor, start]
         best = valid.argmax(axis=0), np.arange(count)
         byte, bit = np.divmod(start[best], 8)

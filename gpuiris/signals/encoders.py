@@ -29,7 +29,7 @@ def equalised(strip: Array, valid: Array) -> Array:
     valid_share = np.maximum(box_filter(valid * 1.0), 1e-6)
     detail = strip - box_filter(strip * valid) / valid_share
     variance = box_filter(detail**2 * valid) / valid_share
-    # The added grey level limits the contrast, so that a flat patch's noise is not blown up.
+    # Adding one grey level to the deviation keeps a flat patch's noise from being magnified.
     result: Array = valid * detail / (np.sqrt(np.maximum(variance, 0)) + 1)
     return result
 

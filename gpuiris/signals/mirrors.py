@@ -9,6 +9,7 @@ imaginary part of a Gabor filter, gives the opposite bit.
 import numpy as np
 
 from gpuiris.core.templates import Array, Templates, chunks
+from gpuiris.formats.texture import signs
 from gpuiris.signals.encoders import encoder_name as gpuiris_encoder
 
 SYNTHETIC = "gpuiris-synth"
@@ -18,9 +19,8 @@ MIN_QUADRATURE = 0.53  # `synth` and USIT's lg measure 0.69, and USIT's qsw 0.39
 
 def _quadrature(templates: Templates) -> float:
     """The correlation of each odd row with the Hilbert transform of the row before it."""
-    codes, masks = templates.unpack()
-    signs = np.where(masks, np.where(codes, 1.0, -1.0), 0.0)
-    even, odd = signs[:, :-1:2], signs[:, 1::2]
+    bits = signs(*templates.unpack()).astype(float)
+    even, odd = bits[:, :-1:2], bits[:, 1::2]
     spectrum = np.fft.rfft(even)
     spectrum[..., 0] = 0
     transformed = np.fft.irfft(-1j * spectrum, templates.columns) * (odd != 0)

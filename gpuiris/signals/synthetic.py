@@ -47,7 +47,7 @@ HARD = Conditions(0.73, noise=0.535, noise_spread=0.4, spoilt=0.01, eyelid_depth
 
 
 @dataclass(frozen=True)
-class Population:
+class CaptureMaker:
     """Makes the captures of a list of eyes. `eyes` has the number of each record's true eye."""
 
     geometry: Geometry

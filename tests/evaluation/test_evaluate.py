@@ -55,6 +55,8 @@ def test_the_command_its_files_and_its_counts(here):
     assert (
         printed.index(finding["headline"]) < printed.index("matches lost") < printed.index("FNIR")
     )
+    assert printed.index(finding["misses"]) < printed.index(finding["headline"])
+    assert "break-even" not in printed
     assert finding["too_small_for_speed"] and "--enrolled 100000 and no --distractors" in printed
     assert finding["threshold"] in printed and "%*" in printed and "no subject" not in done.output
 

@@ -7,13 +7,13 @@ from helpers import people
 from gpuiris.backends import choose
 from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Templates
-from gpuiris.evaluation.dataset import Dataset
+from gpuiris.evaluation.dataset import LabelledSet
 from gpuiris.evaluation.exact import all_scores
 from gpuiris.evaluation.splits import NO_MATE, make_splits
 from gpuiris.formats.intake import read_records
 from gpuiris.signals.distractors import splice
 
-DATASET = Dataset.from_labels(read_records([people(720, captures=3, duplicates=0)]))
+DATASET = LabelledSet.from_labels(read_records([people(720, captures=3, duplicates=0)]))
 DISTRACTORS = splice(DATASET.records.templates, 400)
 
 

@@ -24,7 +24,7 @@ from gpuiris.gallery import Gallery
 SAMPLE = 32  # templates that stand for a gallery or a batch
 MIN_BATCH = 8  # records. Fewer are judged one by one, and this many misfits refuse the input.
 POOLED_BATCH = 256  # records from small files that are judged together
-MAX_CLEARED_SUSPECTS = 4  # in a batch; the less suspect ones are then not examined
+MAX_CLEARED_SUSPECTS = 4  # once so many of a batch's suspects prove to fit, the rest are passed
 ORIENTED_SAMPLE = 64  # templates of a batch that are set against the mean code
 MAX_TRIALS = 4  # batches of which the mean code shows nothing; later ones are not oriented
 MIN_COLUMNS = 32
@@ -62,7 +62,7 @@ def _other_encoder(sign: str | None) -> str | None:
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _InputBatch:
     """`usable` is false for failed encodings, and `first` counts the input's earlier records."""
 
     name: str
@@ -142,7 +142,7 @@ class FitCheck:
 
     def __init__(self, gallery: Gallery | None, misfits: list[tuple[str, str]]) -> None:
         self._misfits = misfits
-        self._pool: list[_Batch] = []
+        self._pool: list[_InputBatch] = []
         self._pooled_records = 0
         self._reference: _Reference | None = None
         self._mean_code: Callable[[], MeanCode] | None = None
@@ -161,7 +161,7 @@ class FitCheck:
 
     def add(self, name: str, records: Records, usable: Array, first: int = 0) -> None:
         """One chunk, which starts at record `first` of its input."""
-        batch = _Batch(name, records, usable, first)
+        batch = _InputBatch(name, records, usable, first)
         if first + len(records) >= MIN_BATCH:
             with _one_blas_thread():
                 self._check(batch)
@@ -179,9 +179,9 @@ class FitCheck:
             records = Records.join([batch.records for batch in pool])
             usable = np.concatenate([batch.usable for batch in pool])
             with _one_blas_thread():
-                self._check(_Batch(pool[0].name + more, records, usable))
+                self._check(_InputBatch(pool[0].name + more, records, usable))
 
-    def _check_by_itself(self, batch: _Batch) -> None:
+    def _check_by_itself(self, batch: _InputBatch) -> None:
         templates = batch.records.templates
         masked, usable = np.flatnonzero(templates.valid_bits), np.flatnonzero(batch.usable)
         if not len(masked):
@@ -198,13 +198,14 @@ class FitCheck:
         count = sample_size(MEAN_RECORDS, templates.geometry)
         self._mean_code = cache(lambda: MeanCode(_spread(templates, usable, count)))
         if len(usable) >= 2 * MIN_BATCH:
-            # Two layouts in equal shares would cancel out in that sample.
+            # If half of the batch is in another layout, its sample shows neither. So the batch is
+            # also set against its own first records.
             first = _Reference("its first records", templates[usable[:MIN_BATCH]])
             causes = first.rare_misfits(templates, batch.usable)
             if len(causes) == MIN_BATCH:
                 self._note(batch, first, causes)
 
-    def _batch_fault(self, batch: _Batch, reference: _Reference) -> str | None:
+    def _batch_fault(self, batch: _InputBatch, reference: _Reference) -> str | None:
         templates = batch.records.templates
         masked, usable = np.flatnonzero(templates.valid_bits), np.flatnonzero(batch.usable)
         # Inverted masks can make every code look blank, so those are not left out here.
@@ -220,7 +221,7 @@ class FitCheck:
             )
         return reference.layout_fault(sample)
 
-    def _orientation_fault(self, batch: _Batch, reference: _Reference) -> str | None:
+    def _orientation_fault(self, batch: _InputBatch, reference: _Reference) -> str | None:
         usable = np.flatnonzero(batch.usable)
         if self._mean_code is None or len(usable) < MIN_BATCH or not self._trials_left:
             return None
@@ -235,7 +236,7 @@ class FitCheck:
         masks_show_bands = reference.masks.has_shape and UsualMasks(sample).has_shape
         return _as_if(self._trial.fault(sample, try_band_orders=not masks_show_bands))
 
-    def _check(self, batch: _Batch) -> None:
+    def _check(self, batch: _InputBatch) -> None:
         is_first = self._is_new
         if is_first:
             self._check_by_itself(batch)
@@ -255,7 +256,7 @@ class FitCheck:
         causes |= dict.fromkeys(inverted[batch.usable[inverted]].tolist(), plausibility.INVERTED)
         self._note(batch, reference, causes)
 
-    def _note(self, batch: _Batch, reference: _Reference, causes: dict[int, str]) -> None:
+    def _note(self, batch: _InputBatch, reference: _Reference, causes: dict[int, str]) -> None:
         for row, cause in sorted(causes.items()):
             record_id = batch.records.labels.ids[row]
             self._misfits.append((record_id.decode(), f"does not fit {reference.name}: {cause}"))

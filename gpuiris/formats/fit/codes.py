@@ -17,9 +17,9 @@ from gpuiris.formats.texture import correlation, signs
 LAGS = (0, 1, 2, 4, 8)
 MAX_ROWS, MAX_PLANES = 64, 8  # that are compared, of a taller code
 MIN_LINK = 0.12  # a weaker correlation between two rows is left out of the gallery's pattern
-MIN_BY_ROW = 0.8  # a smaller pattern is the trend from ring to ring, which varies with the camera
+MIN_BY_ROW = 0.8  # a weaker BY_ROW part varies with the camera, and is not compared
 BATCH_GAIN, RECORD_GAIN = 0.2, 0.4  # of retention, by which undoing a layout proves it
-FLAT_ROWS, FLAT_RUN = 16, 48  # so many equal bits down a column or along a row are no iris
+FLAT_ROWS, FLAT_RUN = 16, 48  # equal bits down a column, or along a row, that mark an artefact
 SCREEN_LINKS, SCREEN_RETENTION = 6, 0.55
 
 # The parts. ALONG is a row with itself, averaged over the rows, and BY_ROW how each differs from
@@ -29,7 +29,8 @@ SCREEN_LINKS, SCREEN_RETENTION = 6, 0.55
 ALONG, BY_ROW, BYTE_EDGE, EVEN, ODD = range(5)
 
 MIN_TEXTURE = 0.3  # the size of ALONG below which bits are as good as random
-ROWS_ALIKE, ROWS_UNLIKE = 0.12, 0.25  # alternation: USIT's lg has 0.02, and its qsw 0.59
+# Limits on `_Texture.alternation`, which is 0.02 for USIT's lg and 0.59 for its qsw.
+ROWS_ALIKE, ROWS_UNLIKE = 0.12, 0.25
 PROFILE_TOLERANCE = 0.13  # between two cameras' ALONG, once scaled to each other
 PROFILE_SPREAD = 0.075  # how far ALONG varies from eye to eye
 
@@ -81,7 +82,7 @@ class _Texture:
         links = np.empty((len(LAGS), rows, rows))
         for index, lag in enumerate(LAGS):
             products = both[..., :columns] @ both[..., lag : lag + columns].transpose(0, 2, 1)
-            # The added pairs pull the links of rows that are nearly all masked towards zero.
+            # Eight is added to each count, so that two rows with few valid bits get a weak link.
             links[index] = products[:count].sum(axis=0) / (products[count:].sum(axis=0) + 8)
         with_itself = np.diagonal(links[1:], axis1=1, axis2=2)
         along = with_itself.mean(axis=1)
@@ -112,7 +113,8 @@ class UsualCodes:
         self._run_length = 1 + 2 * float(texture.parts[ALONG] ** 2 @ [1, 1.5, 3, 8])
         error = texture.link_error(self._run_length)
         if texture.parts[EVEN].size:
-            # Captures of one eye share their noise. Most rows are unrelated, and show how much.
+            # Several captures of one eye count for less than as many eyes, so the error may be
+            # larger. Most pairs of rows are unrelated, so their typical link measures it.
             measured = 2 * np.median(np.abs(texture.parts[EVEN]))
             error = float(np.clip(measured, error, error * np.sqrt(len(sample))))
         self._patterns = [
@@ -124,8 +126,11 @@ class UsualCodes:
         self._screen_links = self._strongest_links(MIN_LINK + 4 * error)
 
     def _strongest_links(self, least: float) -> list[tuple[int, int, int, float]]:
-        """(lag, row, other row, correlation), of ODD if it has strong ones. A lag of 8 is left
-        out, as it does not show the order of the bits in a byte."""
+        """The links that `suspects` tests, as (lag, row, other row, correlation).
+
+        ODD links are preferred, as they do not depend on the camera. A lag of 8 is left out, as
+        it does not show the order of the bits in a byte.
+        """
         links, rows = self._texture.links[:-1], _compared_rows(self._geometry.rows)
         odd = np.abs(links - links.transpose(0, 2, 1)) / 2
         strength = odd if odd.max() > least else np.abs(links) * ~np.eye(len(rows), dtype=bool)
@@ -192,7 +197,7 @@ class UsualCodes:
         if best.reorders_bands:
             regained[EVEN] = False  # which rings correlate most depends on the camera
         lost = gain < -np.maximum(0.2, 2 * error)
-        # An artefact can gain in one part by chance, but never has the filters' own relation.
+        # Rearranging an artefact may improve one part by chance, but never restores ODD.
         still_lacking = undone[ODD] < max(0.15, 0.4 * undone[ALONG])
         if not regained.any() or lost.any() or still_lacking:
             return None

@@ -5,8 +5,9 @@ import numpy as np
 from gpuiris.core.templates import Array, Templates, count_bits
 from gpuiris.formats.fit.layouts import another_angle, likely_layouts
 
-MIN_SPREAD = 0.05  # the deviation over positions of the valid share, below which there is no shape
-# Correlations with the gallery's mean mask: the least once a fault is undone, and the least gain.
+MIN_SPREAD = 0.05  # a mean mask with a smaller standard deviation has no shape to compare
+# Undoing a fault proves it if the masks then correlate so well with the gallery's mean mask, for
+# a batch or for one record, and better than before by MIN_GAIN.
 BATCH_LIKENESS, RECORD_LIKENESS, MIN_GAIN = 0.75, 0.45, 0.4
 SHARE_TOLERANCE = 0.1  # by which two batches' shares of valid bits may differ by chance
 # A half turn is left out, and so are reversed columns: cameras differ in which eyelid hides more.

@@ -60,9 +60,9 @@ def _alike_at_some_angle(first: Array, second: Array) -> float:
 
 
 def _has_records_on_last_axis(bits: Array) -> bool:
-    """Then the first axis runs round the eye: each "record" resembles the next, and less and less
-    those that follow. Captures of one eye are alike however far apart they stand, once they are
-    rotated to fit."""
+    """True if the first axis runs round the eye. Each supposed record is then a column, which
+    resembles the next one much more than the sixth on. Frames of one eye resemble each other
+    however far apart they are, once they are rotated to fit."""
     if len(bits) < 8 or bits.shape[2] < 2:
         return False
     with_next = _along(bits, 0)

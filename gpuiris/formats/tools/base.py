@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 1 << 24  # of a file that holds one template
 
 
 @dataclass(frozen=True)
-class Template:
+class ToolTemplate:
     """One record of a file. `code` and `mask` are boolean (rows, columns).
 
     A failed capture has no code, and `failure` says why. The labels are those that the file gives:
@@ -45,7 +45,7 @@ class Format:
 
     endings: tuple[str, ...]
     mask_endings: tuple[str, ...]
-    read: Callable[[Path, Path | None], Iterable[Template]]
+    read: Callable[[Path, Path | None], Iterable[ToolTemplate]]
     count: Callable[[Path], int] = lambda path: 1
 
 

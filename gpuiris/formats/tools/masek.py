@@ -7,7 +7,7 @@ from pathlib import Path
 from gpuiris.core.errors import InputError
 from gpuiris.core.templates import Array
 from gpuiris.formats.matlab import read_bit_matrices
-from gpuiris.formats.tools.base import Format, Template
+from gpuiris.formats.tools.base import Format, ToolTemplate
 
 VARIABLES = ("template", "mask")
 CACHE_ENDING = "-houghpara.mat"  # the circles that it found in an image
@@ -24,9 +24,9 @@ def _separate_parts(name: str, bits: Array) -> Array:
     return bits.reshape(len(bits), -1, 2).transpose(0, 2, 1).reshape(2 * len(bits), -1)
 
 
-def _read(path: Path, _: Path | None) -> Iterator[Template]:
+def _read(path: Path, _: Path | None) -> Iterator[ToolTemplate]:
     code, noise = map(_separate_parts, VARIABLES, read_bit_matrices(path, VARIABLES))
-    yield Template(code, ~noise, "masek")
+    yield ToolTemplate(code, ~noise, "masek")
 
 
 FORMAT = Format((".mat",), (), _read)

@@ -17,7 +17,7 @@ from gpuiris.core.progress import log
 from gpuiris.core.records import LEFT, RIGHT, UNKNOWN_EYE
 from gpuiris.core.templates import Array, Geometry
 from gpuiris.formats.lines import MAX_LINE, numbered_lines
-from gpuiris.formats.tools.base import Format, Template
+from gpuiris.formats.tools.base import Format, ToolTemplate
 from gpuiris.formats.values import eye_number, on_host, template_bits
 
 KEY = "iris_codes"
@@ -91,7 +91,7 @@ def _failure(error: Any) -> str:
     return f"a failed capture ({str(kind)[:100]})" if kind else "a failed capture"
 
 
-def convert(item: Any) -> Template:
+def convert(item: Any) -> ToolTemplate:
     """An `IrisTemplate`, its serialised form, or the pipeline's output that holds either."""
     if _is_old_format_pair(item):
         item = {KEY: item[0], "mask_codes": item[1]}
@@ -103,7 +103,7 @@ def convert(item: Any) -> Template:
         return next((value for value in values if value is not None and value != ""), None)
 
     eye = eye_number(str(label("eye_side") or ""))
-    labelled = Template(None, None, id=_field(item, "id"), image_id=label("image_id"), eye=eye)
+    labelled = ToolTemplate(None, None, id=_field(item, "id"), image_id=label("image_id"), eye=eye)
     if is_output and template is None:
         return replace(labelled, failure=_failure(item.get("error")))
     code, mask = _field(template, KEY), _field(template, "mask_codes")
@@ -114,7 +114,7 @@ def convert(item: Any) -> Template:
     return replace(labelled, code=bits, mask=_bits("mask_codes", mask), encoder=encoder)
 
 
-def _read_json(path: Path, _: Path | None) -> Iterator[Template]:
+def _read_json(path: Path, _: Path | None) -> Iterator[ToolTemplate]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(
             f"it is over {MAX_JSON_BYTES:,} bytes. Write one template a line, as .jsonl."
@@ -144,7 +144,7 @@ def _count_lines(path: Path) -> int:
     return sum(1 for _ in _lines(path))
 
 
-def _read_lines(path: Path, _: Path | None) -> Iterator[Template]:
+def _read_lines(path: Path, _: Path | None) -> Iterator[ToolTemplate]:
     for number, line in _lines(path):
         try:
             yield replace(convert(json.loads(line)), number=number)
@@ -170,7 +170,7 @@ def _count_pairs_or_lines(path: Path) -> int:
     return count
 
 
-def _read_pairs_or_lines(path: Path, _: Path | None) -> Iterator[Template]:
+def _read_pairs_or_lines(path: Path, _: Path | None) -> Iterator[ToolTemplate]:
     """iris-mpc writes each person's left eye, and then their right."""
     templates = _read_lines(path, None)
     if not _is_from_iris_mpc(path) or _count_lines(path) % 2:

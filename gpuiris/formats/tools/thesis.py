@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuiris.core.errors import InputError
 from gpuiris.core.templates import Array
-from gpuiris.formats.tools.base import Format, Template, small_file
+from gpuiris.formats.tools.base import Format, ToolTemplate, small_file
 
 
 def _bits(path: Path) -> Array:
@@ -21,8 +21,8 @@ def _bits(path: Path) -> Array:
     return np.unpackbits(numbers.view(np.uint8)).reshape(20, 512).view(bool)
 
 
-def _read(path: Path, mask: Path | None) -> Iterator[Template]:
-    yield Template(_bits(path), _bits(mask) if mask else None)
+def _read(path: Path, mask: Path | None) -> Iterator[ToolTemplate]:
+    yield ToolTemplate(_bits(path), _bits(mask) if mask else None)
 
 
 FORMAT = Format(("_code.txt",), ("_mask.txt",), _read)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuiris.core.errors import InputError
 from gpuiris.core.templates import Array
-from gpuiris.formats.tools.base import Format, Template, grey_image
+from gpuiris.formats.tools.base import Format, ToolTemplate, grey_image
 
 IMAGE_SHAPE = (1, 1280)
 
@@ -23,7 +23,7 @@ def _bits(pixels: Array) -> Array:
     return np.unpackbits(pixels).reshape(20, 512).view(bool)
 
 
-def _read(path: Path, mask_path: Path | None) -> Iterator[Template]:
+def _read(path: Path, mask_path: Path | None) -> Iterator[ToolTemplate]:
     code, mask = _bits(grey_image(path, IMAGE_SHAPE)), None
     if mask_path is not None:
         pixels = grey_image(mask_path)
@@ -34,7 +34,7 @@ def _read(path: Path, mask_path: Path | None) -> Iterator[Template]:
                 "-im NAME_mask.png -om NAME_codemask.png."
             )
         mask = _bits(pixels)
-    yield Template(code, mask)  # the files do not name the encoder
+    yield ToolTemplate(code, mask)  # the files do not name the encoder
 
 
 FORMAT = Format(("_code.png",), ("_codemask.png", "_mask.png"), _read)

@@ -14,7 +14,7 @@ SEGMENT_NAME = f"segment-{'[0-9a-f]' * 32}.h5"
 
 
 @dataclass(frozen=True)
-class Found:
+class InputFile:
     """A file. `root` is the folder that the user named, or None if they named the file itself.
 
     `stem` is its name without the format's ending, and `mask` the file that holds its mask.
@@ -34,7 +34,7 @@ class Found:
         name = self.path.name.lower()
         return next((ending for ending in endings if name.endswith(ending)), None)
 
-    def without(self, ending: str) -> "Found":
+    def without(self, ending: str) -> "InputFile":
         return replace(self, stem=self.path.name[: len(self.path.name) - len(ending)])
 
     def id(self, id_from: str) -> str:
@@ -78,15 +78,15 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
-def files_in(path: Path) -> list[Found]:
+def files_in(path: Path) -> list[InputFile]:
     if path.is_dir():
-        return [Found(file, root=path) for file in _walk(path)]
+        return [InputFile(file, root=path) for file in _walk(path)]
     if not path.is_file():
         raise InputError(f"{path} does not exist, or is not a plain file. Check the path.")
-    return [Found(path)]
+    return [InputFile(path)]
 
 
-def id_source(files: Iterable[Found], id_from: str) -> str:
+def id_source(files: Iterable[InputFile], id_from: str) -> str:
     """`id_from`, or `WHOLE_PATH` where paths below the named folders would repeat."""
     root_of_id: dict[str, Path | None] = {}
     for file in files if id_from == "path" else ():
