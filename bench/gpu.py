@@ -25,12 +25,13 @@ from typing import Any
 import numpy as np
 
 import gpuiris
-from bench.galleries import spliced, write_gallery
+from bench.galleries import write_gallery
 from bench.harness import RESULTS, Record, flags
 from bench.recall import THRESHOLDS
 from gpuiris.backends import choose
 from gpuiris.backends.cuda import CudaBackend
 from gpuiris.core.templates import Templates
+from gpuiris.signals.distractors import splice
 
 ROOT = Path(__file__).parents[1]
 BENCHMARK_SECONDS, TEST_SECONDS, SANITIZER_SECONDS = 450, 240, 90
@@ -103,7 +104,7 @@ class Bench:
     def probes(self, name: str, count: int) -> Templates:
         """Up to an eighth are sources, which have mates; the others are impostors."""
         sources, size = self.sources(name), self.size(count)
-        return Templates.join([sources[: size // 8], spliced(sources, size, 1)])[:size]
+        return Templates.join([sources[: size // 8], splice(sources, size, 1)])[:size]
 
     def run(self, line: list[Any], **environment: str) -> tuple[float, str]:
         started = time.monotonic()

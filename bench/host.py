@@ -21,7 +21,6 @@ from unittest.mock import patch
 import numpy as np
 
 import gpuiris
-from bench.galleries import spliced
 from bench.standin import StandIn
 from gpuiris.backends.cuda import CudaBackend
 from gpuiris.backends.cuda.device import Device
@@ -33,6 +32,7 @@ from gpuiris.search.probe_files import FiledProbes
 from gpuiris.search.runners import LocalRunner, Runner, find_hits, find_pairs
 from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import ranges_of_probes
+from gpuiris.signals.distractors import splice
 
 THRESHOLD = 0.3547
 HEAVY_SHARE = 8e-4  # of the masks, as among the IITD templates
@@ -47,9 +47,7 @@ BUDGET = {
 
 def _segment(folder: Path, rows: int) -> Gallery:
     arrays = gpuiris.synth(count=SOURCES, duplicates=0, seed=5)
-    templates = spliced(
-        Templates(arrays["codes"], arrays["masks"], int(arrays["columns"])), rows, 0
-    )
+    templates = splice(Templates(arrays["codes"], arrays["masks"], int(arrays["columns"])), rows, 0)
     templates.masks[:: round(1 / HEAVY_SHARE), :, 14:] = 0
     with patch("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", rows):
         gpuiris.enroll(

@@ -21,6 +21,7 @@ from bench.harness import Record, command, flags, real_data
 from gpuiris.core.templates import Templates
 from gpuiris.core.threads import usable_cores
 from gpuiris.methods import METHODS, USUAL_METHODS
+from gpuiris.methods.shortlist import Shortlist
 
 Arrays = dict[str, Any]
 
@@ -37,7 +38,9 @@ PARAMETERS: list[tuple[str, dict[str, Any]]] = [
     ("bloom", {"options": {"share": 0.15}}),
 ]
 TOPS = [(method, {"top": 10}) for method in USUAL_METHODS]
-OTHERS = [(method, dict[str, Any]()) for method in METHODS if method not in USUAL_METHODS]
+OTHERS = [
+    (method, dict[str, Any]()) for method, kind in METHODS.items() if issubclass(kind, Shortlist)
+]
 SYNTHETIC: dict[str, dict[str, Any]] = {
     "hard 20x512": {"hard": True, "seed": 901},
     "clean 20x512": {"seed": 902},

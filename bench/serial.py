@@ -18,13 +18,14 @@ from unittest.mock import patch
 import numpy as np
 
 import gpuiris
-from bench.galleries import spliced, write_gallery
+from bench.galleries import write_gallery
 from bench.harness import real_data
 from gpuiris.core import threads
 from gpuiris.core.templates import Templates
 from gpuiris.search.indexing import build_indexes
 from gpuiris.search.runners import find_hits
 from gpuiris.search.setup import Setup
+from gpuiris.signals.distractors import splice
 
 THREADS, TEMPLATES = 16, 1 << 18
 PROBES = {"exhaustive": 256, "cascade": 8192, "bloom": 4096}
@@ -62,7 +63,7 @@ def main() -> None:
                 settings = gpuiris.Settings(method=method, backend="cpu")
                 setup = Setup.make(gpuiris.Gallery(Path(folder, "g")), settings)
                 build_indexes(setup.gallery, setup.method, setup.backend)
-                probes = spliced(sources, count, 1)
+                probes = splice(sources, count, 1)
                 find_hits(setup, probes[: count // 8])  # compiles, and checks the files
                 share = serial_share(partial(find_hits, setup, probes))
                 record.add(set=path.stem, method=method, probes=count, serial_share=share)

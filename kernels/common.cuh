@@ -15,6 +15,14 @@ typedef unsigned long long u64;
 [[maybe_unused]] constexpr u32 WHOLE_WARP = 0xFFFFFFFFu;
 [[maybe_unused]] constexpr int TILE_ROWS = 128;  // gallery rows in a tile
 
+// What the screen's tiles of queries meet: so many tiles of rows, all of them; or with RUNS, the
+// tiles from x up to y, by a table with an entry for each tile of queries.
+#ifdef RUNS
+typedef const int2* RowTiles;
+#else
+typedef int RowTiles;
+#endif
+
 struct alignas(16) Words4 {
   u32 word[4];
 };

@@ -130,21 +130,30 @@ __device__ __forceinline__ void list_passing(const int (&d)[64], int half, int c
 
 #ifdef DEPTH
 // A unit of work is one tile of 64 * GROUPS * DEPTH queries, in plain rows, against `run` tiles of rows.
-// Neighbouring blocks take the same rows, so that those come from the L2 cache.
+// Neighbouring blocks take the same rows, so that those come from the L2 cache. With RUNS, a tile of
+// queries is one unit, and the table gives its rows.
 extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
-    screen(const u32* queries, const int* cuts, int query_tiles, const u8* rows, int row_tiles, int run, uint2* found,
+    screen(const u32* queries, const int* cuts, int query_tiles, const u8* rows, RowTiles row_tiles, int run, uint2* found,
            int capacity, int* counts) {
   __shared__ u64 barriers[2 * STAGES];
   __shared__ int listed;
   Ring ring(barriers, &listed);
   const u32 stages = __cvta_generic_to_shared(shared_memory());
+#ifdef RUNS
+  const int units = query_tiles, lane = threadIdx.x % 32;
+#else
   const int units = query_tiles * ((row_tiles + run - 1) / run), lane = threadIdx.x % 32;
+#endif
 
   Ring filling = ring;
   int d[64], cut[DEPTH][2];
   u32 a[DEPTH][STEPS][4];
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
+#ifdef RUNS
+    const int first = row_tiles[unit].x, stop = row_tiles[unit].y;
+#else
     const int first = unit / query_tiles * run, stop = least(first + run, row_tiles);
+#endif
     auto fetch = [&](int tile) {
       if (tile >= stop) return;
       if (threadIdx.x == 0) {

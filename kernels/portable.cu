@@ -8,7 +8,6 @@
 // queries and then two of the rows. The ring runs on from one unit into the next.
 
 constexpr int THREADS = 256, QUERIES = 256, STAGE_WORDS = 8 * (QUERIES + TILE_ROWS);
-constexpr int BAND = 8;  // tiles of queries that pass over the rows together, sharing the L2 cache
 
 using Counts = int[4][8][4];
 
@@ -59,11 +58,33 @@ __device__ __forceinline__ void multiply(const u32* queries, const u32* rows, Co
 #endif
 
 // A block's way through its units and their steps.
+#ifdef RUNS
+struct Cursor {
+  RowTiles runs;
+  int query_tiles, step, query_tile, row_tile, stop;
+
+  __device__ Cursor(int query_tiles, RowTiles runs) : runs(runs), query_tiles(query_tiles) { enter(blockIdx.x); }
+  __device__ bool done() const { return query_tile >= query_tiles; }
+  __device__ void advance() {
+    step = 0;
+    if (++row_tile == stop) enter(query_tile + gridDim.x);
+  }
+  __device__ void enter(int next) {
+    for (step = 0, query_tile = next; !done(); query_tile += gridDim.x) {
+      row_tile = runs[query_tile].x, stop = runs[query_tile].y;
+      if (row_tile < stop) return;
+    }
+  }
+};
+#else
+constexpr int BAND = 8;  // tiles of queries that pass over the rows together, sharing the L2 cache
+
 struct Cursor {
   int query_tiles, row_tiles, unit, step, query_tile, row_tile;
 
   __device__ Cursor(int query_tiles, int row_tiles) : query_tiles(query_tiles), row_tiles(row_tiles) { enter(blockIdx.x); }
   __device__ bool done() const { return unit >= query_tiles * row_tiles; }
+  __device__ void advance() { enter(unit + gridDim.x); }
   __device__ void enter(int next) {
     unit = next, step = 0;
     if (done()) return;
@@ -71,12 +92,13 @@ struct Cursor {
     query_tile = top + within % height, row_tile = within / height;
   }
 };
+#endif
 
 // Lists the pairs for which test_of(query)(row, count). Queries are `steps` long, and in plain rows
 // if PLAIN, else tiled. A tile of rows is `row_steps` long. After `high_steps`, the counts so far
 // move to the high half.
 template <bool PLAIN, class TestOf>
-__device__ __forceinline__ void product(const u32* queries, int query_tiles, int steps, const u32* rows, int row_tiles,
+__device__ __forceinline__ void product(const u32* queries, int query_tiles, int steps, const u32* rows, RowTiles row_tiles,
                                         int row_steps, int high_steps, uint2* found, int capacity, int* counts,
                                         TestOf test_of) {
   __shared__ int listed;
@@ -95,14 +117,14 @@ __device__ __forceinline__ void product(const u32* queries, int query_tiles, int
         start_copy(target + 4 * chunk * QUERIES, queries + 4 * piece);
       }
       start_copy(target + 8 * QUERIES, rows + 4 * (((i64)ahead.row_tile * row_steps + ahead.step) * THREADS + threadIdx.x));
-      if (++ahead.step == steps) ahead.enter(ahead.unit + gridDim.x);
+      if (++ahead.step == steps) ahead.advance();
     }
     close_copy_group();
   };
 
   for (int stage = 0; stage < STAGES - 1; stage++) fetch(stage);
   int stage = 0, vacant = STAGES - 1;
-  for (Cursor at(query_tiles, row_tiles); !at.done(); at.enter(at.unit + gridDim.x)) {
+  for (Cursor at(query_tiles, row_tiles); !at.done(); at.advance()) {
     Counts sums = {};
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
@@ -137,12 +159,13 @@ __device__ __forceinline__ void product(const u32* queries, int query_tiles, int
 
 // In place of hopper.cu's `run`, this takes the sketches' length.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    screen(const u32* queries, const int* cuts, int query_tiles, const u32* rows, int row_tiles, int steps, uint2* found,
+    screen(const u32* queries, const int* cuts, int query_tiles, const u32* rows, RowTiles row_tiles, int steps, uint2* found,
            int capacity, int* counts) {
   product<true>(queries, query_tiles, steps, rows, row_tiles, steps, 0, found, capacity, counts,
                 [=](u32 query) { return [cut = cuts[query]](u32, int count) { return count >= cut; }; });
 }
 
+#ifndef RUNS
 // A slice is four steps.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     bound(const u32* queries, const float* fractions, const int* query_valid, int query_tiles, const u32* rows,
@@ -165,3 +188,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                    };
                  });
 }
+#endif

@@ -9,7 +9,7 @@ from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
 from gpuiris.gallery import Gallery
 from gpuiris.methods import METHODS
-from gpuiris.methods.base import Goal
+from gpuiris.methods.base import Goal, Workload
 from gpuiris.search.indexing import build_indexes, index_paths
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import local_backend
@@ -57,6 +57,7 @@ def _rebuild(gallery: Gallery, settings: Settings) -> dict[str, Any]:
         threshold = 0.0  # a gallery too small for a default threshold can still be indexed
     goal = Goal(scoring, threshold)
     method = METHODS[settings.method].fit(gallery, backend, goal, settings.method_options)
+    method = method.for_search(gallery, backend, goal, Workload(gallery.end, gallery.end, True))
     build_indexes(gallery, method, backend, rebuild=True)
     gallery.retain("options", method.name, settings.method_options)
     for path in set(gallery.index_files.files()) - set(index_paths(gallery, method)):

@@ -15,6 +15,7 @@ import numpy as np
 
 from gpuiris.backends.blocks import Block
 from gpuiris.backends.sketches import Screen, Sketches, SketchShape
+from gpuiris.backends.spectra import Basis, Candidates, ProbeSpectra, Sifting
 from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring
 from gpuiris.core.templates import Array, Geometry, Templates
 
@@ -212,6 +213,7 @@ class Capacity(NamedTuple):
     An exhaustive search compares very roughly `bits_per_second`, and `queue_depth` batches may be
     queued behind the one that is being collected. On a device, a batch's probes may take up to
     `batch_bytes`, a block's templates `block_bytes`, and all resident blocks `resident_bytes`.
+    The sieve may take `sifting_bytes`; on the host, it goes by the memory of the process.
     """
 
     bits_per_second: float
@@ -219,6 +221,7 @@ class Capacity(NamedTuple):
     batch_bytes: int = 0
     block_bytes: int = 1 << 40
     resident_bytes: int = 0
+    sifting_bytes: int = 0
 
 
 class Backend(Protocol):
@@ -254,6 +257,19 @@ class Backend(Protocol):
         self, templates: Templates, shape: SketchShape, shifts: Array, query: bool
     ) -> Sketches:
         """Of the templates rotated by each shift, as queries or as gallery rows."""
+
+    def spectra(self, templates: Templates, basis: Basis) -> Array:
+        """int8 (N, DIMENSIONS). That of a template with no valid bit is zero."""
+
+    def sift(
+        self,
+        probes: ProbeSpectra,
+        blocks: Sequence[Block],
+        sifting: Sifting,
+        advance: Callable[[int], None],
+    ) -> Candidates:
+        """The sieve's candidates among the blocks, whose indexes hold `spectra`. After each round
+        of a block, `advance` is told how many of its rows took part."""
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         """The nodes (N, len(shifts), *node_shape) of the templates rotated by each shift."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gpuiris.backends import reference_sieve
 from gpuiris.backends.blocks import Block
 from gpuiris.backends.host import HostBatch
 from gpuiris.backends.protocol import (
@@ -98,6 +99,7 @@ class NumpyBackend:
     name = "numpy"
     description = details = f"NumPy {np.__version__}, the reference"
     capacity = Capacity(bits_per_second=1e10)
+    spectra, sift = staticmethod(reference_sieve.spectra), staticmethod(reference_sieve.sift)
 
     def prepare(self, request: Request) -> NumpyBatch:
         return NumpyBatch(self, request)

@@ -59,7 +59,7 @@ Fpir = Annotated[
     float | None, _search("The accepted chance that a new eye matches an impostor. Default: 1e-4.")
 ]
 Recall = Annotated[
-    float | None, _search("The share of matches that the cascade keeps. Default: 0.999.")
+    float | None, _search("The share of the hardest matches to keep. Default: 0.999; sieve, 0.96.")
 ]
 Set = Annotated[
     list[str] | None,

@@ -23,6 +23,7 @@ MODES = {"bloom": ("rescore", "accept", "drop", "both_eyes"), "exhaustive": ("bo
 DESCRIPTIONS = {
     "exhaustive": "Scores every enrolled template exactly.",
     "cascade": "Screens every template cheaply, and scores the few that pass exactly.",
+    "sieve": "Is the cascade here. It sorts into buckets only in searches of very many probes.",
     "bloom": "Descends trees of Bloom filters, and scores the leaves that it reaches.",
     "beacon": "Scores the templates that share several short runs of bits with the probe.",
     "wavelet": "Descends a tree of wavelet features, and scores the nearest leaves.",

@@ -126,6 +126,12 @@ def _searches(splits: Sequence[Split], run: SystemRun, baseline: SystemRun) -> l
     ]
 
 
+def _description(entry: MethodEntry, settings: dict[str, Any]) -> str:
+    if records := settings.get("sifts_from"):
+        return f"{entry.description} By its model, that pays in a dedup of {records:,} or more."
+    return entry.description
+
+
 def _row(
     entry: MethodEntry, splits: Sequence[Split], run: SystemRun, baseline: SystemRun
 ) -> Results:
@@ -147,7 +153,7 @@ def _row(
     return {
         "method": entry.method,
         "label": entry.label,
-        "description": entry.description,
+        "description": _description(entry, run.settings),
         "settings": run.settings,
         "both_eyes": entry.both_eyes,
         "thesis_mode": entry.thesis_mode,

@@ -17,6 +17,7 @@ from gpuiris.gallery.scratch import scratch_gallery
 from gpuiris.methods import METHODS
 from gpuiris.methods.base import Goal, Method, Options
 from gpuiris.methods.bloom import Bloom
+from gpuiris.methods.sieve import Sieve
 from gpuiris.search.indexing import build_indexes, index_paths
 from gpuiris.search.runners import find_hits
 from gpuiris.search.setup import Setup
@@ -108,6 +109,9 @@ class MethodSystem(System):
         if self._method is None:
             self._method = METHODS[self._name].fit(gallery, backend, self.setup.goal, self._options)
             self.settings = asdict(self._method)
+            if isinstance(self._method, Sieve):
+                sifts_from = self._method.pays_from(gallery, backend, self.setup.goal)
+                self.settings["sifts_from"] = sifts_from
             self.bloom = self._method if isinstance(self._method, Bloom) else None
         self.setup = replace(self.setup, gallery=gallery, method=self._method)
         # The first build is the timed one, so it must not reuse an index that another row stored.

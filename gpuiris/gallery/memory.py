@@ -73,14 +73,14 @@ class Budget(Generic[Item]):
         self._holders: dict[int, tuple[weakref.finalize[..., Item], int]] = {}
         self._bytes = 0
         self._lock = threading.RLock()
-        self._max_bytes = int(
+        self.max_bytes = int(
             MEMORY_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         )
         self._charged_for_maps = False
 
     def limit(self, process_bytes: int) -> None:
         """Keep maps and copies together well within a limit on the process's resident memory."""
-        self._max_bytes = int(MEMORY_SHARE * process_bytes)
+        self.max_bytes = int(MEMORY_SHARE * process_bytes)
         self._charged_for_maps = True
 
     def admit(self, holder: Item, size: int, copied: bool) -> list[Item]:
@@ -90,7 +90,7 @@ class Budget(Generic[Item]):
         with self._lock:
             self._forget(id(holder))
             while self._holders and (
-                len(self._holders) >= MAX_MAPS or (cost and self._bytes + cost > self._max_bytes)
+                len(self._holders) >= MAX_MAPS or (cost and self._bytes + cost > self.max_bytes)
             ):
                 # A search passes over the files in a cycle. Evicting the oldest would evict each
                 # one just before its next use, so the first files stay and the newest makes way.

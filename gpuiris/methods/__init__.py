@@ -7,6 +7,7 @@ from gpuiris.methods.bwt import Bwt
 from gpuiris.methods.cascade import Cascade
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.methods.kmeans import Kmeans
+from gpuiris.methods.sieve import Sieve
 from gpuiris.methods.wavelet import Wavelet
 
 METHODS: dict[str, type[Method]] = {
@@ -14,6 +15,7 @@ METHODS: dict[str, type[Method]] = {
     for method in (
         Exhaustive,
         Cascade,
+        Sieve,
         Bloom,
         Beacon,
         Wavelet,

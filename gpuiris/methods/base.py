@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from gpuiris.gallery.store import Store
 
 Options: TypeAlias = Mapping[str, float]
 QueuedHits: TypeAlias = Callable[[], Hits]  # waits for the hits
+
+TUNING_STEPS = 200  # in a threshold of one
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,32 @@ class Goal:
     def min_key(self) -> int:
         return self.scoring.min_key(self.threshold)
 
+    def for_tuning(self) -> Goal:
+        """A little looser, so that the small steps of a default threshold bring no new tuning."""
+        return Goal(self.scoring, math.ceil(self.threshold * TUNING_STEPS) / TUNING_STEPS)
+
     def min_keys(self, probes: int) -> Array:
         return np.full(probes, NO_MIN_KEY if self.top or self.keep_all_scored else self.min_key)
 
     def matches(self, hits: Hits) -> Array:
         passed: Array = hits.rank_key(self.scoring) >= self.min_key
         return passed
+
+
+class Workload(NamedTuple):
+    """So many `probes` search a gallery of so many `records`. If they are `enrolled`, they are its
+    last records, and each meets only those before it. A search that is made `as_a_check` on
+    a larger one must go the same way, even where another would be quicker."""
+
+    probes: int
+    records: int
+    enrolled: bool = False
+    as_a_check: bool = False
+
+    @property
+    def pairs(self) -> int:
+        later = self.probes * (self.probes + 1) // 2 if self.enrolled else 0
+        return self.probes * self.records - later
 
 
 @dataclass
@@ -142,6 +165,26 @@ class Method:
     ) -> Self:
         """The method whose `fields` a run has recorded, in this release or an earlier one."""
         return cls(**fields)
+
+    def for_search(
+        self, gallery: Gallery, backend: Backend, goal: Goal, workload: Workload
+    ) -> Self:
+        """With the settings that depend on how large a search is."""
+        return self
+
+    @property
+    def note(self) -> str | None:
+        """What a user should be told of the choice that `for_search` made."""
+        return None
+
+    @property
+    def sifts(self) -> bool:
+        """Whether a search goes by `search/sifting.py`, and not batch by batch."""
+        return False
+
+    def indexes(self, gallery: Gallery) -> list[Method]:
+        """The methods whose indexes a search reads."""
+        return [self]
 
     @property
     def index_settings(self) -> Any:

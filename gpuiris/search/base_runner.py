@@ -42,10 +42,12 @@ class Runner(ABC):
                     remaining.popleft()
                 yield batch, outcome
         except TooManyHitsError:
-            if max(map(len, joined)) <= max(map(len, remaining)):
+            if len(remaining) == 1 or max(map(len, joined)) <= max(map(len, remaining)):
                 raise
-            # Joining must not make one backend refuse what another accepts, so try without it.
-            yield from self._completed(setup, list(remaining), advance)
+            # Joining must not make one backend refuse what another accepts, so try with less.
+            rest = list(remaining)
+            for half in (rest[: len(rest) // 2], rest[len(rest) // 2 :]):
+                yield from self.run(setup, half, advance)
 
     def _completed(self, setup: Setup, batches: Sequence[ProbeRange], advance: Advance) -> Outcomes:
         """As `execute`, with an exact search added for each probe that the index cannot serve, or

@@ -1,6 +1,6 @@
 """Regroups a search's batches for the backend at hand. No result depends on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from gpuiris.backends.protocol import Capacity
 from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.search.setup import Setup
+from gpuiris.search.sifting import range_probes
 from gpuiris.search.tasks import ProbeRange, batch_size, joined_range
 
 MAX_JOINED_PROBES = 1 << 16
@@ -28,6 +29,11 @@ def joined(setup: Setup, batches: Sequence[ProbeRange], capacity: Capacity) -> l
     queue the next, and a block that passes through it must serve many probes to repay its upload.
     """
     goal, gallery = setup.goal, setup.gallery
+    if setup.method.sifts:
+        count = sum(map(len, batches))
+        ranges = max(1, -(-count // max(1, range_probes(setup.method, capacity))))
+        # The ranges are made about equally long, since each one ranks all its rows again.
+        return _joined_by(batches, lambda batch: (batch.start - batches[0].start) * ranges // count)
     each = 5 * gallery.geometry.code_bytes + setup.method.probe_bytes(goal.scoring)
     resident = stays_resident(setup, capacity)
     most = min(
@@ -41,12 +47,17 @@ def joined(setup: Setup, batches: Sequence[ProbeRange], capacity: Capacity) -> l
     if resident and any(batch.probes is None for batch in batches):
         # Within one segment, the records need not be sent again as probes.
         size = min(size, gallery.manifest.segment_rows)
+    return _joined_by(batches, lambda batch: batch.start // size)
+
+
+def _joined_by(batches: Sequence[ProbeRange], key: Callable[[ProbeRange], int]) -> list[ProbeRange]:
+    """Neighbours with the same `key` become one."""
     runs: list[list[ProbeRange]] = []
     for batch in batches:
         last = runs[-1][-1] if runs else None
         follows = last is not None and last.stop == batch.start and last.source is batch.source
         joinable = batch.source is not None or batch.probes is None
-        if follows and joinable and runs[-1][0].start // size == batch.start // size:
+        if follows and joinable and key(runs[-1][0]) == key(batch):
             runs[-1].append(batch)
         else:
             runs.append([batch])
@@ -63,7 +74,7 @@ def with_unindexed_apart(
     """
     gallery, method = setup.gallery, setup.method
     serves_all = not method.unindexed(np.ones(1, int))[0]  # even a probe with one valid bit
-    if len(batches) < 2 or serves_all or stays_resident(setup, capacity):
+    if len(batches) < 2 or serves_all or method.sifts or stays_resident(setup, capacity):
         return list(batches)
     planned = []
     for chunk in chunks(len(batches), GATHERED_BATCHES):

@@ -106,7 +106,8 @@ def search_canaries(setup: Setup, runner: Runner, canaries: Canaries) -> CanaryC
     if not len(canaries):
         return CanaryCount()
     with track("Searching canaries", len(canaries) * setup.gallery.end, "pairs") as advance:
-        return canaries.count(setup, find_hits(setup, canaries.templates, runner, advance))
+        hits = find_hits(setup, canaries.templates, runner, advance, as_a_check=True)
+    return canaries.count(setup, hits)
 
 
 def _chance(count: CanaryCount, miss_rate: float) -> float:

@@ -59,6 +59,8 @@ def share_out(
 
 def needs_homes(setup: Setup, capacity: Capacity, workers: int) -> bool:
     """A gallery that fits on every worker needs none, and whoever is free takes the next task."""
+    if setup.method.sifts:  # the more rows a task has, the less each one costs
+        return False
     if capacity.resident_bytes:
         return not stays_resident(setup, capacity)
     return len(setup.gallery.manifest.segments) >= HOME_BLOCKS * BLOCK_SEGMENTS * workers

@@ -54,7 +54,7 @@ def _search_mixed(
     """The decoys' hits. The two kinds are shuffled, so that every task has its share of both."""
     both = Templates.join([decoys, canaries.templates])
     order = np.random.default_rng(0).permutation(len(both))
-    hits = find_hits(setup, both[order], runner, advance).renumbered(probes=order)
+    hits = find_hits(setup, both[order], runner, advance, as_a_check=True).renumbered(probes=order)
     of_decoys = hits.probe < len(decoys)
     return hits[of_decoys], canaries.count(setup, hits[~of_decoys].offset(-len(decoys), 0))
 

@@ -14,6 +14,7 @@ from gpuiris.core.provenance import Provenance
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates
 from gpuiris.core.version import VERSION
+from gpuiris.methods.base import Workload
 from gpuiris.search.artefacts import Fetch
 from gpuiris.search.canaries import (
     CanaryCount,
@@ -141,25 +142,34 @@ def with_decoys(
     probe_rows: range,
     fetch: Fetch,
     pairs: int,
+    enrolled: bool = True,
 ) -> Setup:
     """Search the decoys and canaries that go ahead of a search for `probe_rows`, and record them
     with the setup that they leave. Raises `MissedCanariesError` if the search loses matches.
+    The probes are the gallery's last records if `enrolled`. The method is sized for them here.
 
-    A run that has begun keeps its decoys. It may go on with another backend or other workers, so
-    it gets canaries again.
+    A run that has begun keeps its sizes and decoys. It may go on with another backend or other
+    workers, so it gets canaries again.
     """
     probes_left = len(range(max(probe_rows.start, checkpoint.done), probe_rows.stop))
+    begun = checkpoint.done or "decoys" in checkpoint.record
+    workload = Workload(len(probe_rows), setup.gallery.end, enrolled)
+    if probes_left and not begun:
+        setup = setup.for_search(workload)
     runner.expect(setup, min(pairs, probes_left * len(setup.gallery)))
     wanted, record = canaries_wanted(setup, probes_left, pairs), dict(checkpoint.record)
     canaries = plant_canaries(setup, wanted, pairs)
-    if checkpoint.done or "decoys" in record:
+    if begun:
         count = search_canaries(setup, runner, canaries)
     else:
         searched = setup
         setup, decoys, count = search_decoys(setup, runner, probe_rows, fetch, pairs, canaries)
-        record |= setup.record() | {"decoys": decoys}
         if setup is not searched:  # the threshold has tightened, and the method was fitted anew
+            setup = setup.for_search(workload)
             count = search_canaries(setup, runner, plant_canaries(setup, wanted, pairs))
+        record |= setup.record() | {"decoys": decoys}
+    if probes_left and setup.method.note:
+        log.info(f"Method: {setup.method.note}")
     record.setdefault("canaries", asdict(judge_canaries(setup, runner, count, pairs)))
     if record != checkpoint.record:
         checkpoint.set_record(record)
@@ -180,7 +190,8 @@ def search_for_probes(
     setup: Setup, runner: Runner, probes: Templates, checkpoint: Checkpoint, provenance: Provenance
 ) -> ProbeResults:
     pairs = len(probes) * len(setup.gallery)
-    setup = with_decoys(setup, runner, checkpoint, range(len(probes)), probes.__getitem__, pairs)
+    every, fetch = range(len(probes)), probes.__getitem__
+    setup = with_decoys(setup, runner, checkpoint, every, fetch, pairs, enrolled=False)
     threshold = announce(setup, pairs)
     set_aside = Crowds(setup, pairs).members(probes)
     probes = probes.hiding(set_aside)

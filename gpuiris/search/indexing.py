@@ -8,14 +8,18 @@ from gpuiris.gallery import Gallery
 from gpuiris.methods.base import Method
 
 
-def index_paths(gallery: Gallery, method: Method) -> list[Path]:
-    """Where each segment's index is stored; nothing for a method that has no index."""
+def _paths(gallery: Gallery, method: Method) -> list[Path]:
     if method.index_settings is None:
         return []
     return [
         gallery.index_files.path(method.name, entry.digest, method.index_settings)
         for entry in gallery.manifest.segments
     ]
+
+
+def index_paths(gallery: Gallery, method: Method) -> list[Path]:
+    """Where each segment's indexes are stored; nothing for a method that has no index."""
+    return [path for owner in method.indexes(gallery) for path in _paths(gallery, owner)]
 
 
 def build_indexes(
@@ -25,17 +29,18 @@ def build_indexes(
 
     With `rebuild`, build all of them, and fail if they cannot be stored.
     """
-    wanted = {
-        position: path
-        for position, path in enumerate(index_paths(gallery, method))
+    wanted = [
+        (owner, position, path)
+        for owner in method.indexes(gallery)
+        for position, path in enumerate(_paths(gallery, owner))
         if rebuild or not path.exists()
-    }
-    total = sum(gallery.manifest.segments[position].rows for position in wanted)
+    ]
+    total = sum(gallery.manifest.segments[position].rows for _, position, _ in wanted)
     with track("Indexing", total, "records") as advance:
-        for position, path in wanted.items():
+        for owner, position, path in wanted:
             segment = gallery.segment(position)
             if rebuild:
-                gallery.index_files.publish(path, method.build(segment.templates(), backend))
+                gallery.index_files.publish(path, owner.build(segment.templates(), backend))
             else:
-                method.index(segment, backend)
+                owner.index(segment, backend)
             advance(len(segment))

@@ -11,9 +11,12 @@ from gpuiris.backends.protocol import Request
 from gpuiris.core.progress import track
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates
+from gpuiris.gallery import Segment
 from gpuiris.methods.base import ProbeBatch
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.methods.planted import BAND, plant
+from gpuiris.methods.sieve import Sieve
+from gpuiris.methods.sieve.tuning import found_mates
 from gpuiris.search.canaries import CanaryCount
 from gpuiris.search.runners import Runner, find_hits
 from gpuiris.search.setup import Setup
@@ -42,6 +45,24 @@ def _estimate(planted: int, missed: int) -> dict[str, Any]:
     }
 
 
+def _count_found(
+    setup: Setup, segment: Segment, rows: int, mates: Templates, originals: Array
+) -> int:
+    """How many `mates` find the record of their number, among the segment's first `rows`."""
+    gallery, backend, method = setup.gallery, setup.backend, setup.method
+    goal, stop = replace(setup.goal, top=None), segment.first + rows
+    owner = method.indexes(gallery)[-1]
+    # Under another search's name, a device evicts this block before any of the run's own.
+    block = replace(owner.block(gallery, backend, [segment]), search="planted mates")
+    if isinstance(method, Sieve) and method.sifts:
+        sifting = method.sifting(gallery, goal)
+        spectra = backend.spectra(mates, sifting.basis)
+        return int(found_mates(backend, spectra, originals, stop, block, sifting).sum())
+    request = Request(mates, goal.scoring, goal.min_keys(len(mates)), np.full(len(mates), stop))
+    found = method.queue(ProbeBatch(gallery, backend, goal, request), [block])()
+    return int((found.gallery == originals[found.probe]).sum())
+
+
 def _plant_and_search(setup: Setup) -> dict[str, Any]:
     goal, gallery = replace(setup.goal, top=None), setup.gallery
     planted = missed = 0
@@ -56,19 +77,9 @@ def _plant_and_search(setup: Setup) -> dict[str, Any]:
         mates, hits = plant(segment.templates(originals)[originals], setup.backend, goal, seed)
         if not len(hits):
             continue
-        request = Request(
-            mates[hits.gallery],
-            goal.scoring,
-            goal.min_keys(len(hits)),
-            np.full(len(hits), segment.first + rows),
-        )
-        block = setup.method.block(gallery, setup.backend, [segment])
-        # Under another search's name, a device evicts this block before any of the run's own.
-        block = replace(block, search="planted mates")
-        found = setup.method.queue(ProbeBatch(gallery, setup.backend, goal, request), [block])()
-        found = found.offset(0, -segment.first)
+        sought = mates[hits.gallery], segment.first + originals[hits.probe]
         planted += len(hits)
-        missed += len(hits) - int((found.gallery == originals[hits.probe][found.probe]).sum())
+        missed += len(hits) - _count_found(setup, segment, rows, *sought)
     return _estimate(planted, missed)
 
 
@@ -77,7 +88,8 @@ def estimate_misses(setup: Setup, canaries: CanaryCount) -> dict[str, Any]:
     `canaries` if it had enough, and else of mates that are sought in a part of the gallery."""
     if setup.method.exact:
         return {"rate": 0.0, "interval": [0.0, 0.0], "mates": 0, "band": BAND}
-    if canaries.planted >= ENOUGH_CANARIES:
+    # The sieve sifts its canaries with the sizes of a small search, which are not the run's.
+    if canaries.planted >= ENOUGH_CANARIES and not setup.method.sifts:
         return _estimate(canaries.planted, canaries.missed)
     key = (
         setup.method.name,
@@ -98,7 +110,10 @@ def inherited_misses(
     names = ("method", "recall", "options")
     recorded, current = earlier_record["settings"], setup.settings.deciding()
     carried: dict[str, Any] | None = earlier_record.get("inherited_misses")
-    if recorded["method"] == Exhaustive.name or all(recorded[n] == current[n] for n in names):
+    # Under the same settings, the sieve may sift in one run and be the cascade in the next.
+    sifted = earlier_record["method"].get("rounds")
+    alike = not sifted and all(recorded[name] == current[name] for name in names)
+    if recorded["method"] == Exhaustive.name or alike:
         return carried
     unknown = {"rate": None, "interval": [0.0, 1.0], "mates": 0, "band": BAND}
     estimate = earlier_summary["estimated_misses"] if earlier_summary else unknown

@@ -12,9 +12,12 @@ from gpuiris.core.limits import check_hit_count
 from gpuiris.core.progress import log
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Templates, chunks
+from gpuiris.methods.base import Workload
+from gpuiris.methods.sieve.costs import TASK_SEGMENTS
 from gpuiris.search.base_runner import Advance, Outcomes, Runner
 from gpuiris.search.indexing import build_indexes
 from gpuiris.search.setup import Setup
+from gpuiris.search.sifting import search_task
 from gpuiris.search.tasks import (
     Outcome,
     ProbeRange,
@@ -41,7 +44,34 @@ class LocalRunner(Runner):
     def capacity(self, setup: Setup) -> Capacity:
         return setup.backend.capacity
 
+    def expect(self, setup: Setup, pairs: int) -> None:
+        if setup.method.sifts:  # `running` could not yet know that
+            build_indexes(setup.gallery, setup.method, setup.backend)
+
     def execute(self, setup: Setup, batches: Sequence[ProbeRange], advance: Advance) -> Outcomes:
+        if setup.method.sifts:
+            return ((batch, self._sifted(setup, batch, advance)) for batch in batches)
+        return self._queued(setup, batches, advance)
+
+    def _sifted(self, setup: Setup, batch: ProbeRange, advance: Advance) -> Outcome:
+        """A task takes minutes, so it tells of its progress by the round."""
+        task, segments = (setup.gallery, setup.backend, setup.goal), batch.segments(setup.gallery)
+        told = 0
+
+        def tell(pairs: int) -> None:
+            nonlocal told
+            told += pairs
+            advance(pairs)
+
+        parts = [
+            search_task(*task, setup.method, batch, segments[run], tell)
+            for run in chunks(len(segments), TASK_SEGMENTS)
+        ]
+        outcome = Outcome.merge(parts, batch, setup.goal)
+        advance(outcome.work["pairs"] - told)
+        return outcome
+
+    def _queued(self, setup: Setup, batches: Sequence[ProbeRange], advance: Advance) -> Outcomes:
         """A device gets its next task before the host collects the one before."""
         gallery, goal, capacity = setup.gallery, setup.goal, self.capacity(setup)
         queued: deque[tuple[ProbeRange, Callable[[], Outcome], bool]] = deque()
@@ -93,6 +123,8 @@ class EveryGpuRunner(LocalRunner):
             except (ClusterError, OSError, RuntimeError) as error:
                 log.warning(f"Only one GPU is used, as the workers did not start: {error}")
                 self._gpus = 1
+        if not self._cluster:
+            super().expect(setup, pairs)
 
     def run(self, setup: Setup, batches: Iterable[ProbeRange], advance: Advance) -> Outcomes:
         batches = list(batches)
@@ -134,8 +166,10 @@ def find_hits(
     probes: Templates,
     runner: Runner | None = None,
     advance: Callable[[int], None] = lambda pairs: None,
+    as_a_check: bool = False,
 ) -> Hits:
-    """The probes' hits, ranked, in memory and with no checkpoint."""
+    """The probes' hits, ranked, in memory and with no checkpoint. `as_a_check` is `Workload`'s."""
+    setup = setup.for_search(Workload(len(probes), setup.gallery.end, as_a_check=as_a_check))
     batches = ranges_of_probes(setup.gallery, probes, setup.goal.top)
     return _all_hits(setup, batches, runner, advance)
 
@@ -144,4 +178,5 @@ def find_pairs(
     setup: Setup, runner: Runner | None = None, advance: Callable[[int], None] = lambda pairs: None
 ) -> Hits:
     """Each matching pair within the gallery once, in memory and with no checkpoint."""
+    setup = setup.for_search(Workload(setup.gallery.end, setup.gallery.end, enrolled=True))
     return _all_hits(setup, ranges_of_records(setup.gallery), runner, advance)

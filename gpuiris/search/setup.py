@@ -11,7 +11,7 @@ from gpuiris.core.files import PathLike
 from gpuiris.core.progress import track
 from gpuiris.gallery import Gallery
 from gpuiris.methods import METHODS
-from gpuiris.methods.base import Goal, Method
+from gpuiris.methods.base import Goal, Method, Workload
 from gpuiris.search.settings import DEFAULT_FPIR, Settings
 from gpuiris.search.threshold import Threshold, calibrate
 
@@ -86,6 +86,11 @@ class Setup:
                 options = stored | settings.method_options
                 method = METHODS[settings.method].fit(gallery, backend, goal, options)
         return cls(gallery, settings, backend, note, threshold, goal, method)
+
+    def for_search(self, workload: Workload) -> "Setup":
+        """With the method sized for a search of this `workload`."""
+        method = self.method.for_search(self.gallery, self.backend, self.goal, workload)
+        return self if method is self.method else replace(self, method=method)
 
     def record(self) -> dict[str, Any]:
         """What `restore` needs to go on with the same results."""

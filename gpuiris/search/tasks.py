@@ -19,8 +19,9 @@ from gpuiris.backends.protocol import (
 from gpuiris.core.limits import check_hit_count
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates, chunks
-from gpuiris.gallery import Gallery
-from gpuiris.methods.base import Goal, Method, ProbeBatch
+from gpuiris.gallery import Gallery, Segment
+from gpuiris.methods.base import Goal, Method, ProbeBatch, QueuedHits
+from gpuiris.methods.sieve.costs import TASK_SEGMENTS
 
 BATCH_PROBES = 2048
 BATCH_BYTES = 1 << 23
@@ -69,30 +70,38 @@ class ProbeRange:
     def numbers(self) -> Array:
         return np.arange(self.start, self.stop) if self.chosen is None else self.chosen
 
+    def part(self, rows: slice) -> "ProbeRange":
+        """The probes of these `rows`, which are counted from the range's first."""
+        chosen = None if self.chosen is None else self.chosen[rows]
+        return replace(
+            self,
+            start=self.start + rows.start if chosen is None else int(chosen[0]),
+            stop=self.start + rows.stop if chosen is None else int(chosen[-1]) + 1,
+            probes=None if self.probes is None else _view(self.probes, rows),
+            source=None,
+            chosen=chosen,
+        )
+
     def parts(self, size: int) -> list["ProbeRange"]:
         """Consecutive ranges of up to `size` probes."""
-        numbers = self.numbers
-        return [
-            replace(
-                self,
-                start=int(numbers[chunk.start]),
-                stop=int(numbers[chunk.stop - 1]) + 1,
-                probes=None if self.probes is None else _view(self.probes, chunk),
-                source=None,
-                chosen=None if self.chosen is None else numbers[chunk],
-            )
-            for chunk in chunks(len(self), size)
-        ]
+        return [self.part(chunk) for chunk in chunks(len(self), size)]
 
-    def _stored_runs(self, gallery: Gallery) -> list[Templates]:
-        """The records of an unbroken range, as a view of each segment that holds any."""
-        size, runs = gallery.manifest.segment_rows, []
-        for position in range(self.start // size, -(-self.stop // size)):
-            rows = slice(
-                max(0, self.start - position * size), min(size, self.stop - position * size)
+    def only(self, rows: Array) -> "ProbeRange":
+        """With the probes of these `rows`, in rising order, as the `chosen` ones."""
+        probes = None if self.probes is None else self.probes[rows]
+        return replace(self, probes=probes, source=None, chosen=self.numbers[rows])
+
+    def stored_rows(self, gallery: Gallery) -> list[tuple[Segment, slice]]:
+        """Each segment that holds any records of an unbroken range, and their rows in it."""
+        size = gallery.manifest.segment_rows
+        segments = map(gallery.segment, range(self.start // size, -(-self.stop // size)))
+        return [
+            (
+                segment,
+                slice(max(0, self.start - segment.first), min(size, self.stop - segment.first)),
             )
-            runs.append(gallery.segment(position).templates(rows)[rows])
-        return runs
+            for segment in segments
+        ]
 
     def valid_bits(self, gallery: Gallery) -> Array:
         """Zero for a record that is set aside."""
@@ -109,7 +118,8 @@ class ProbeRange:
                 self.probes, goal.scoring, min_keys, np.full(len(self), NO_STOP), goal.top
             )
         origin = None
-        runs = self._stored_runs(gallery) if self.chosen is None else []
+        places = self.stored_rows(gallery) if self.chosen is None else []
+        runs = [segment.templates(rows)[rows] for segment, rows in places]
         if len(runs) == 1:
             stored, position = runs[0], self.start // gallery.manifest.segment_rows
             neighbours = range(position - position % BLOCK_SEGMENTS, len(gallery.manifest.segments))
@@ -229,6 +239,8 @@ def task_segments(
     gallery: Gallery, goal: Goal, method: Method, capacity: Capacity, probes: int
 ) -> int:
     """How many segments keep a backend busy for about `TASK_SECONDS`; whole blocks on a device."""
+    if method.sifts:
+        return TASK_SEGMENTS
     pairs = TASK_SECONDS * pairs_per_second(goal, method, capacity)
     count = min(MAX_TASK_SEGMENTS, int(pairs / (probes * gallery.manifest.segment_rows)))
     if count < BLOCK_SEGMENTS and not capacity.resident_bytes:
@@ -236,23 +248,22 @@ def task_segments(
     return max(1, count // BLOCK_SEGMENTS) * BLOCK_SEGMENTS
 
 
-def queue_search(
+def queue_batch(
     gallery: Gallery,
     backend: Backend,
     goal: Goal,
     method: Method,
     probe_range: ProbeRange,
     segments: Sequence[int],
+    search: Callable[[ProbeBatch, Sequence[Block]], QueuedHits],
 ) -> Callable[[], Outcome]:
-    """Start to search `segments` for a range of probes. The result waits for the outcome."""
+    """Start to `search` the `segments` for a range of probes. The result waits for the outcome."""
     enrolled, blocks = probe_range.probes is None, blocks_of(gallery, backend, method, segments)
     request = probe_range.request(gallery, backend, goal, method)
     batch = ProbeBatch(gallery, backend, goal, request, enrolled, probe_range.unindexed_apart)
-    if probe_range.chosen is None:
+    if probe_range.chosen is None:  # others are counted with the range that they were chosen from
         batch.work["pairs"] = int(batch.rows_met(blocks).sum())
-        queued = method.queue(batch, blocks)
-    else:  # these pairs are counted with the range that they were chosen from
-        queued = batch.scan(blocks)
+    queued = search(batch, blocks)
 
     def collect() -> Outcome:
         hits = queued()
@@ -264,6 +275,18 @@ def queue_search(
         return Outcome(hits.swapped() if enrolled else hits, batch.work, batch.spent_bits)
 
     return collect
+
+
+def queue_search(
+    gallery: Gallery,
+    backend: Backend,
+    goal: Goal,
+    method: Method,
+    probe_range: ProbeRange,
+    segments: Sequence[int],
+) -> Callable[[], Outcome]:
+    search = method.queue if probe_range.chosen is None else ProbeBatch.scan
+    return queue_batch(gallery, backend, goal, method, probe_range, segments, search)
 
 
 def search_segments(

@@ -16,7 +16,8 @@ from gpuiris.gallery.stored_file import BUDGET
 from gpuiris.methods.base import Goal, Method
 from gpuiris.search.delivery import received
 from gpuiris.search.probe_files import ProbeArrays, ProbePaths
-from gpuiris.search.tasks import Outcome, ProbeRange, search_segments
+from gpuiris.search.sifting import search_task
+from gpuiris.search.tasks import Outcome, ProbeRange
 
 # One task uses all of a worker's cores or its whole GPU, however many threads dask gave it.
 _busy = threading.Lock()
@@ -95,4 +96,4 @@ def search(
         if delivered is not None:
             rows = slice(first_row, first_row + len(probes))
             probes = replace(probes, probes=received(delivered, rows, gallery.geometry.columns))
-        return search_segments(gallery, choose(backend)[0], goal, method, probes, segments)
+        return search_task(gallery, choose(backend)[0], goal, method, probes, segments)

@@ -50,7 +50,16 @@ def test_the_portable_products(route, architecture):
         assert bool(used["LDGSTS"]) == (architecture >= 80)
 
 
+def test_the_screens_that_take_a_table_of_runs():
+    ((_, used),) = instructions(
+        "hopper", Product.of("wgmma", "screen", 2).with_runs().kernel.options, 90
+    )
+    assert used["BGMMA"] == 4 and used["WARPGROUP.DEPBAR.LE"] == 2
+    kernel = Product.of("mma.sync", "screen", 2).with_runs().kernel
+    assert dict(instructions("portable", kernel.options, 86))["screen"]["BMMA"] == 32
+
+
 def test_the_other_kernels():
     files = {path.stem for path in kernel_folder().glob("*.cu")} - {"hopper", "portable", "roots"}
-    assert all(dict(instructions(file, (), 90)) for file in files) and len(files) == 3
+    assert all(dict(instructions(file, (), 90)) for file in files) and len(files) == 4
     assert dict(instructions("roots", ("-DTENSOR=1",), 90))["score_arranged_roots"]["BMMA"] >= 8

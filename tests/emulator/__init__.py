@@ -119,11 +119,12 @@ def _allocate(shape, dtype):
 
 
 def kernel_names(code, options):
-    """The kernels in the source. hopper.cu has one of its two, by whether DEPTH is defined."""
+    """The kernels in the source. hopper.cu has one of its two, by whether DEPTH is defined, and
+    with RUNS there is only the screen."""
     names = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", code)
     if "#ifdef DEPTH" in code:
         return [names[not any(option.startswith("-DDEPTH") for option in options)]]
-    return names
+    return names[:1] if "-DRUNS=1" in options else names
 
 
 @cache

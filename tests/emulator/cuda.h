@@ -191,6 +191,9 @@ inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline int atomicAdd(int* target, int value) { return std::exchange(*target, *target + value); }
 inline long long atomicMax(long long* target, long long value) { return std::exchange(*target, *target > value ? *target : value); }
+inline int atomicCAS(int* target, int expected, int value) { return std::exchange(*target, *target == expected ? value : *target); }
+inline double sqrt(double value) { return __builtin_sqrt(value); }
+inline double rint(double value) { return __builtin_rint(value); }
 inline float fabsf(float value) { return __builtin_fabsf(value); }
 inline int __vimax3_s32(int a, int b, int c) { return a > b ? (a > c ? a : c) : (b > c ? b : c); }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {

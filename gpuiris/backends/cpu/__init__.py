@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuiris.backends.cpu import bound, exact, forest, slicing
+from gpuiris.backends.cpu import bound, exact, forest, sifting, slicing
 from gpuiris.backends.cpu.batch import CpuBatch
 from gpuiris.backends.cpu.roots import (
     MOST_BITS,
@@ -17,6 +17,7 @@ from gpuiris.backends.cpu.roots import (
     transpose_tile,
 )
 from gpuiris.backends.cpu.sketching import Sketcher
+from gpuiris.backends.cpu.spectra import fill_spectra
 from gpuiris.backends.cpu.vectors import BYTES, LANES, WORDS, aligned, frozen
 from gpuiris.backends.protocol import (
     FULL_WEIGHT,
@@ -26,6 +27,7 @@ from gpuiris.backends.protocol import (
     Request,
 )
 from gpuiris.backends.sketches import Sketches, SketchShape
+from gpuiris.backends.spectra import DIMENSIONS, Basis
 from gpuiris.core.limits import HitTally
 from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring, key_fractions
 from gpuiris.core.templates import Array, Templates, chunks
@@ -50,6 +52,7 @@ def _flat(packed: Array) -> Array:
 
 class CpuBackend:
     name = "cpu"
+    sift = staticmethod(sifting.sift)
 
     def __init__(self) -> None:
         self.description = f"Numba, {usable_cores()} threads, {8 * BYTES}-bit vectors"
@@ -217,6 +220,14 @@ class CpuBackend:
 
         parallel(work, thread_chunks(len(templates), 64, 4096))
         return sketches
+
+    def spectra(self, templates: Templates, basis: Basis) -> Array:
+        spectra = np.empty((len(templates), DIMENSIONS), np.int8)
+        parallel(
+            lambda chunk: fill_spectra(templates[chunk], basis, spectra[chunk]),
+            thread_chunks(len(templates), 64, 4096),
+        )
+        return spectra
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         nodes: Array = aligned((len(templates), len(shifts), *shape.node_shape), np.uint32)

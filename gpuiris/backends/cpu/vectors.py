@@ -54,7 +54,7 @@ def _source_digest() -> str:
     """Of every file that a kernel can take code or a constant from."""
     package = Path(__file__).parents[2]
     files = [*package.glob("backends/cpu/*.py"), *package.glob("core/*.py")]
-    files.append(package / "backends" / "protocol.py")
+    files += [package / "backends" / name for name in ("protocol.py", "spectra.py")]
     return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in sorted(files)))
 
 

@@ -1,11 +1,12 @@
 """The `cuda` backend. Searches are queued on the device, and only their hits leave it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from gpuiris.backends.blocks import Block
 from gpuiris.backends.cuda import forest
+from gpuiris.backends.cuda.buckets import Sift, make_spectra
 from gpuiris.backends.cuda.card import Card
 from gpuiris.backends.cuda.device import Device
 from gpuiris.backends.cuda.memory import Claim, DeviceTemplates, template_bytes
@@ -24,6 +25,7 @@ from gpuiris.backends.protocol import (
     Request,
 )
 from gpuiris.backends.sketches import Screen, Sketches, SketchShape
+from gpuiris.backends.spectra import DIMENSIONS, Basis, Candidates, ProbeSpectra, Sifting
 from gpuiris.core.scores import Hits, Scoring
 from gpuiris.core.templates import Array, Templates, chunks
 
@@ -66,7 +68,7 @@ class CudaBackend:
         memory, rates = self.card.memory, self.card.routes.outcomes[EXACT].values()
         products = max((rate for rate in rates if not isinstance(rate, str)), default=0) or 5e15
         sizes = (memory.batch_bytes, memory.working_bytes // 8, memory.resident_bytes)
-        return Capacity(products / 2, 1, *sizes)
+        return Capacity(products / 2, 1, *sizes, memory.working_bytes // 2 + memory.batch_bytes)
 
     def prepare(self, request: Request) -> CudaBatch:
         return CudaBatch(self.card, request)
@@ -110,6 +112,23 @@ class CudaBackend:
             for whole, part in zip(sketches, made, strict=True):
                 whole[chunk] = part.get().reshape(whole[chunk].shape)
         return sketches
+
+    def spectra(self, templates: Templates, basis: Basis) -> Array:
+        spectra = np.empty((len(templates), DIMENSIONS), np.int8)
+        each = template_bytes(basis.geometry) + DIMENSIONS
+        for chunk in chunks(len(templates), max(1, self.card.pass_bytes // each)):
+            uploaded = DeviceTemplates.upload(self.device, [templates[chunk]])
+            spectra[chunk] = make_spectra(self.device, uploaded, basis).get()
+        return spectra
+
+    def sift(
+        self,
+        probes: ProbeSpectra,
+        blocks: Sequence[Block],
+        sifting: Sifting,
+        advance: Callable[[int], None],
+    ) -> Candidates:
+        return Sift(self.card, probes, sifting).run(blocks, advance)
 
     def bloom_filters(self, templates: Templates, shape: FilterShape, shifts: Array) -> Array:
         nodes = np.empty((len(templates), len(shifts), *shape.node_shape), np.uint32)

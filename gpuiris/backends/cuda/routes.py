@@ -91,6 +91,23 @@ class Product(NamedTuple):
         operands = (queries, cuts, tiles, row_tiles, len(row_tiles))
         self._launch(device, (*operands, run if self.route == WGMMA else self.steps), survivors)
 
+    def with_runs(self) -> "Product":
+        """The screen, built for `screen_runs`."""
+        options = (*self.kernel.options, *_macros(RUNS=1))
+        return self._replace(kernel=self.kernel._replace(options=options))
+
+    def screen_runs(
+        self,
+        device: Device,
+        queries: OnDevice,
+        cuts: OnDevice,
+        row_tiles: OnDevice,
+        runs: OnDevice,
+        survivors: Survivors,
+    ) -> None:
+        """Tile i of the plain `queries` meets the row tiles `runs[i, 0]` up to `runs[i, 1]`."""
+        self._launch(device, (queries, cuts, len(runs), row_tiles, runs, self.steps), survivors)
+
     def scan(
         self,
         device: Device,

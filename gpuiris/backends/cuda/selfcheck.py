@@ -21,6 +21,7 @@ from gpuiris.backends.protocol import (
 )
 from gpuiris.backends.reference import NumpyBackend
 from gpuiris.backends.sketches import LEVELS, Screen, SketchShape, Stage
+from gpuiris.backends.spectra import COMPONENTS, Basis, ProbeSpectra, Sifting
 from gpuiris.core.scores import NO_MIN_KEY, Scoring
 from gpuiris.core.templates import Array, Geometry, Rows, Templates
 
@@ -82,6 +83,17 @@ def _checks(cuda: CudaBackend) -> Iterator[tuple[str, list[Any], list[Any]]]:
     screen = Screen(*stages, np.array([0, 2, 5, 7]), 1, 600, 1)
     ours, expected = both(request, lambda batch: batch.screen(blocks, screen))
     yield "screen", ours, expected
+
+    mixes = random.integers(-127, 128, (COMPONENTS, geometry.rows, 2), np.int8)
+    basis = Basis(geometry, random.integers(1, 50, COMPONENTS), mixes)
+    index["spectra"], spectra = (reference.spectra(each, basis) for each in (gallery, probes))
+    yield "spectra", [cuda.spectra(probes, basis)], [spectra]
+    with_spectra = [replace(blocks[0], copies={})]  # a block carries the copy of one index only
+    sifting = Sifting(basis, 3, 2, 1, 16, (5, 2), range(1), 215, 0, 32)
+    sought = ProbeSpectra([spectra], np.arange(len(probes)) != 2, 130)
+    sifted = (b.sift(sought, with_spectra, sifting, lambda _: None) for b in (cuda, reference))
+    ours, expected = ([np.unique(pairs, axis=1), overfull] for pairs, overfull in sifted)
+    yield "sieve", ours, expected
 
     quick = Descent(quick=True, ordered=True, leap=150_000)
     for search in (

@@ -1,6 +1,5 @@
 """A screen of sketches in two stages, then exact scores for what is left."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -30,7 +29,6 @@ from gpuiris.methods.cascade.rule import Rule, nearest_query, offsets, query_shi
 from gpuiris.methods.cascade.tuning import MAX_WIDE_BITS, tune
 
 DEFAULT_RECALL = 0.999
-TUNING_STEPS = 200  # in a threshold of one
 UNSHIFTED = np.zeros(1, np.int64)
 
 # In a search for the top K, stage two passes about TOP_PASSED * K impostors of the gallery, and at
@@ -87,7 +85,7 @@ class Cascade(Method):
         # A new rule needs a new index, so appends and the small steps of a default threshold
         # must not bring one. The probes' cuts follow the true threshold regardless.
         part = gallery.settled()
-        near = Goal(goal.scoring, math.ceil(goal.threshold * TUNING_STEPS) / TUNING_STEPS)
+        near = goal.for_tuning()
         key = ("sketches", asdict(near), recall, pinned)
         fields = part.remembered("screen", key, lambda: tune(part, backend, near, recall, pinned))
         if not fields:

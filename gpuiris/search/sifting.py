@@ -1,0 +1,143 @@
+"""A task of the sieve: a long range of probes is sifted, and then finished batch by batch.
+
+No result depends on how the probes are cut into ranges, or the rows into blocks. It does depend
+on which segments a task has, since a probe's slots are counted in each task. So those are the
+same on every runner.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from gpuiris.backends.blocks import Block
+from gpuiris.backends.protocol import NO_STOP, Backend, Capacity
+from gpuiris.backends.spectra import DIMENSIONS, Candidates, ProbeSpectra
+from gpuiris.core.limits import HitTally
+from gpuiris.core.scores import Hits
+from gpuiris.core.templates import Array, chunks
+from gpuiris.gallery import Gallery
+from gpuiris.gallery.stored_file import BUDGET
+from gpuiris.methods.base import Goal, Method
+from gpuiris.methods.sieve import Sieve, costs
+from gpuiris.methods.sieve.basis import SpectrumIndex
+from gpuiris.search.tasks import (
+    Outcome,
+    ProbeRange,
+    batch_size,
+    queue_batch,
+    search_segments,
+)
+
+PROBES_SHARE = 1 / 3  # of the memory. The rest is for a block of rows.
+VERSION_BYTES = 96  # beside four for each of its buckets
+DEVICE_RANGE_PROBES = 1 << 22  # a card finishes these in less time than a processor RANGE_PROBES
+MAX_ENTRIES = 1 << 29  # of one side in one round, so that every backend can number them
+
+
+def _fitting(method: Sieve, versions: int, share: float, capacity: Capacity) -> int:
+    """How many records of so many `versions` fit this `share` of the sieve's memory."""
+    each = DIMENSIONS + versions * (VERSION_BYTES + 4 * method.copies)
+    fitting = int(share * (capacity.sifting_bytes or BUDGET.max_bytes)) // each
+    return min(fitting, MAX_ENTRIES // (2 * versions * method.copies))
+
+
+def range_probes(method: Method, capacity: Capacity) -> int:
+    """The most probes that are sifted together. More are quicker, and are saved less often."""
+    assert isinstance(method, Sieve)
+    most = DEVICE_RANGE_PROBES if capacity.resident_bytes else costs.RANGE_PROBES
+    return min(most, _fitting(method, method.probe_versions, PROBES_SHARE, capacity))
+
+
+def _blocks(
+    gallery: Gallery, backend: Backend, method: Sieve, segments: Sequence[int]
+) -> list[Block]:
+    """With their spectra, and as large as the memory allows."""
+    rows = _fitting(method, method.row_versions, 1 - PROBES_SHARE, backend.capacity)
+    # Every task of a search must cut alike, or a device could not keep the blocks.
+    first, size = segments[0], max(1, rows // gallery.manifest.segment_rows)
+    stop = min(first + costs.TASK_SEGMENTS, len(gallery.manifest.segments))
+    index, parts = SpectrumIndex.of(gallery), list(map(gallery.segment, range(first, stop)))
+    blocks = [index.block(gallery, backend, parts[run]) for run in chunks(len(parts), size)]
+    # Under the cascade's name for the search, neither's blocks count as stale to the other.
+    search = method.block(gallery, backend, parts[:1]).search
+    return [replace(block, search=search) for block in blocks]
+
+
+def _spectra(gallery: Gallery, backend: Backend, probe_range: ProbeRange) -> list[Array]:
+    index = SpectrumIndex.of(gallery)
+    if probe_range.probes is not None:
+        return [backend.spectra(probe_range.probes, index.basis)]
+    return [
+        index.index(segment, backend).read("spectra", rows)[rows]
+        for segment, rows in probe_range.stored_rows(gallery)
+    ]
+
+
+def _batches(gallery: Gallery, backend: Backend, probe_range: ProbeRange) -> list[ProbeRange]:
+    """Each within one segment, so that the gallery's own records need no copy."""
+    size = gallery.manifest.segment_rows
+    fitting = backend.capacity.batch_bytes // (5 * gallery.geometry.code_bytes)
+    size = min(size, 1 << fitting.bit_length() - 1) if fitting else size
+    edges = range(probe_range.start // size * size, probe_range.stop, size)
+    first, count = probe_range.start, len(probe_range)
+    return [
+        probe_range.part(slice(max(edge - first, 0), min(edge + size - first, count)))
+        for edge in edges
+    ]
+
+
+def _sift(
+    gallery: Gallery,
+    backend: Backend,
+    goal: Goal,
+    method: Sieve,
+    probe_range: ProbeRange,
+    segments: Sequence[int],
+    searching: Array,
+    advance: Callable[[int], None],
+) -> Candidates:
+    first_stop = probe_range.start if probe_range.probes is None else NO_STOP
+    probes = ProbeSpectra(_spectra(gallery, backend, probe_range), searching, first_stop)
+    blocks = _blocks(gallery, backend, method, segments)
+    pairs_per_row = probe_range.pairs(gallery) / min(gallery.end, first_stop + len(probes))
+    sifting, share = method.sifting(gallery, goal), pairs_per_row / method.rounds
+    return backend.sift(probes, blocks, sifting, lambda rows: advance(int(rows * share)))
+
+
+def search_task(
+    gallery: Gallery,
+    backend: Backend,
+    goal: Goal,
+    method: Method,
+    probe_range: ProbeRange,
+    segments: Sequence[int],
+    advance: Callable[[int], None] = lambda pairs: None,
+) -> Outcome:
+    """As `search_segments`, for any method. A sieve tells `advance` of its rounds, as pairs."""
+    if not isinstance(method, Sieve) or not method.sifts:
+        return search_segments(gallery, backend, goal, method, probe_range, segments)
+    valid_bits = probe_range.valid_bits(gallery)
+    left = method.unsifted(valid_bits, gallery.geometry)
+    searching = (valid_bits > 0) & ~left
+    task = (gallery, backend, goal, method)
+    pairs, overfull = _sift(*task, probe_range, segments, searching, advance)
+    searching[overfull], left[overfull] = False, True
+
+    tally, found, work = HitTally(), [], Counter[str](overfull_probes=len(overfull))
+
+    def keep(outcome: Outcome) -> None:
+        found.append(tally.counted(outcome.hits))
+        work.update(outcome.work)
+
+    for batch in _batches(gallery, backend, probe_range):
+        rows = slice(batch.start - probe_range.start, batch.stop - probe_range.start)
+        own = pairs[:, slice(*np.searchsorted(pairs[0], [rows.start, rows.stop]))]
+        finish = partial(method.queue_candidates, searching[rows], own - [[rows.start], [0]])
+        keep(queue_batch(*task, batch, segments, finish)())
+    # Each batch of the cascade passes over the whole index, so the probes left to it are gathered.
+    for batch in probe_range.only(np.flatnonzero(left)).parts(batch_size(gallery)):
+        keep(queue_batch(*task, batch, segments, method.queue)())
+    return Outcome(Hits.join(found), work)
