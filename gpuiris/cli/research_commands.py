@@ -94,14 +94,20 @@ def evaluate(
 
 def plan(
     templates: Annotated[
-        int, Argument(help="The size of the gallery: two for each person, as a rule.")
-    ],
+        int | None, Argument(help="The size of the gallery, in templates.")
+    ] = None,
+    people: Annotated[int | None, Option(help="Its size in people, with two eyes each.")] = None,
+    nightly: Annotated[
+        int | None, Option(help="People who apply each night. Default: one in a thousand.")
+    ] = None,
     sample: Annotated[
         Path | None, Option(help="A gallery or file from your encoder. Default: synthetic.")
     ] = None,
     methods: Annotated[
-        list[str] | None, Option("--method", help="May be repeated. Default: cascade, bloom.")
+        list[str] | None,
+        Option("--method", help="May be repeated. Default: cascade, bloom, sieve."),
     ] = None,
+    thesis: Annotated[bool, Option("--thesis", help="Add the thesis's model of forests.")] = False,
     rows: Annotated[int, Option(help="Of the synthetic sample.")] = 20,
     columns: Annotated[int, Option(help="Of the synthetic sample.")] = 512,
     as_json: shared.Json = False,
@@ -112,9 +118,11 @@ def plan(
     fpir: shared.Fpir = None,
     options: shared.Set = None,
 ) -> None:
-    """Recommend settings for a gallery size, and predict each method's memory and time."""
+    """Predict each method's memory, time and misses for a gallery that does not exist yet."""
     made = gpuiris.plan(
         templates,
+        people=people,
+        nightly=nightly,
         method=methods or None,
         sample=sample,
         rows=rows,
@@ -127,3 +135,5 @@ def plan(
         options=shared.method_options(options),
     )
     (reports.as_json if as_json else research_reports.plan)(made)
+    if thesis and not as_json:
+        research_reports.forests(made)

@@ -153,15 +153,44 @@ def plan(made: dict[str, Any]) -> None:
             "method": method["method"],
             "disk": _size(method["disk_bytes"]),
             "memory": _size(method["memory_bytes"]),
-            "pairs/s": f"{method['pairs_per_second']:,.0f}",
+            "first dedup": _span(method["dedup_seconds"]),
+            "a night": _span(method["night_seconds"]),
             "a probe": _span(method["seconds_per_probe"]),
-            "dedup": _span(method["dedup_seconds"]),
+            "hardest missed": percent(method["miss_rate"]),
         }
         for method in made["methods"]
     )
-    print("Rates were measured on a small gallery; the times are calculated from them, and hold")
-    print(f"while the index fits in memory. Recommended: --method {made['recommended']}\n")
-    print("Bloom forests by the thesis's model. `index` builds the first.")
+    _paragraph(
+        f"A night is `admit` of {made['nightly']:,} people, and then `dedup --since`.",
+        "The hardest matches lie within 0.04 of the threshold. Of all matches, fewer are missed.",
+        "Rates were measured here on a small gallery. The times are calculated from them, and hold",
+        "while the index fits in memory.",
+        *(_sieve_note(method) for method in made["methods"] if method["method"] == "sieve"),
+    )
+    if (false := made["false_pairs"])["dedup"] is not None:
+        _paragraph(
+            f"To review, beside the true duplicates: about {_count(false['dedup'])} false pairs",
+            f"after the first dedup, and {_count(false['night'])} a night (extrapolated).",
+        )
+    print(f"Recommended: --method {made['recommended']}")
+
+
+def _count(expected: float) -> str:
+    rounded = float(f"{expected:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:g}"
+
+
+def _sieve_note(method: dict[str, Any]) -> str:
+    if not method["pays_from"]:
+        return "The sieve would be the cascade at any size, with these codes and this threshold."
+    return (
+        f"The sieve pays from about {method['pays_from']:,} templates. What it saves is calculated "
+        "from a model of a processor's costs; it has not been timed on a GPU."
+    )
+
+
+def forests(made: dict[str, Any]) -> None:
+    print("\nBloom forests by the thesis's model. `index` builds the first.")
     table(
         {
             "H": forest["height"],

@@ -1,4 +1,4 @@
-"""Predicts each method's memory and time on a large gallery from a small one."""
+"""Predicts each method's memory, time and misses on a large gallery from a small one."""
 
 import math
 import tempfile
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuiris.backends.protocol import Backend
+from gpuiris.backends.spectra import DIMENSIONS
 from gpuiris.core.errors import InputError
 from gpuiris.core.progress import track
 from gpuiris.core.templates import Templates
@@ -20,8 +21,9 @@ from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.manifest import MANIFEST
 from gpuiris.gallery.scratch import scratch_gallery
-from gpuiris.methods.base import Options
+from gpuiris.methods.base import Options, Workload
 from gpuiris.methods.bloom import SAMPLE, Bloom, model
+from gpuiris.methods.sieve import Sieve
 from gpuiris.search.indexing import build_indexes, index_paths
 from gpuiris.search.runners import find_hits
 from gpuiris.search.settings import Settings
@@ -34,6 +36,11 @@ SAMPLE_TEMPLATES = 4096
 TRIAL_BITS, MAX_TRIAL_TEMPLATES, NUMPY_SLOWDOWN = 1 << 28, 1 << 16, 64
 TRIAL_PROBES, TRIAL_SECONDS = 2048, 0.5
 PATIENCE_SECONDS = 600  # an exact answer is worth waiting this long for
+NIGHT_SECONDS = 12 * 3600
+EYES = 2  # of a person
+# `admit` searches an eye upright and upside down, and each of those in a mirror. The night's
+# `dedup` then searches it once more.
+PRESENTATIONS = 4
 HEIGHTS, WIDTHS = (8, 10, 12), (16, 32)
 MEASURED_TREES = 8
 
@@ -131,29 +138,63 @@ def _pairs_per_second(setup: Setup, probes: Templates) -> float:
         count = min(len(probes), 4 * count)
 
 
-def _predict(setup: Setup, probes: Templates, templates: int) -> dict[str, Any]:
-    """Scale the trial's index size and rate to a gallery of `templates`."""
-    gallery = setup.gallery
-    build_indexes(gallery, setup.method, setup.backend)
-    trial_bytes = sum(path.stat().st_size for path in index_paths(gallery, setup.method))
+def _predict(setup: Setup, probes: Templates, templates: int, nightly: int) -> dict[str, Any]:
+    """Scale the trial's index size and rate to a gallery of `templates`, which `nightly` eyes join
+    each night. The sieve's trial is the cascade's, and its model of costs says what it saves."""
+    gallery, method = setup.gallery, setup.method
+    build_indexes(gallery, method, setup.backend)
+    trial_bytes = sum(path.stat().st_size for path in index_paths(gallery, method))
     index_bytes = round(trial_bytes * templates / len(gallery))
     template_bytes = templates * 2 * gallery.geometry.code_bytes
-    rate = _pairs_per_second(setup, probes)
+    rate, sieve = _pairs_per_second(setup, probes), {}
+
+    def seconds(workload: Workload) -> float:
+        if isinstance(method, Sieve):
+            saving = method.speed_up(gallery, setup.backend, setup.goal, workload)
+            return workload.pairs / rate / saving
+        return workload.pairs / rate
+
+    everyone = Workload(templates, templates, enrolled=True)
+    night = (
+        Workload(PRESENTATIONS * nightly, templates),
+        Workload(nightly, templates + nightly, True),
+    )
+    sized = method.for_search(gallery, setup.backend, setup.goal, everyone)
+    if isinstance(method, Sieve):
+        sieve = {"pays_from": method.pays_from(gallery, setup.backend, setup.goal)}
+        index_bytes += sized.sifts * DIMENSIONS * templates
     return {
-        "method": setup.method.name,
-        "settings": asdict(setup.method),
+        "method": method.name,
+        "settings": asdict(sized),
         "disk_bytes": template_bytes + index_bytes,
         "memory_bytes": index_bytes or template_bytes,
-        "pairs_per_second": rate,
+        "pairs_per_second": everyone.pairs / seconds(everyone),
         "seconds_per_probe": templates / rate,
-        "dedup_seconds": templates * (templates - 1) / 2 / rate,
+        "dedup_seconds": seconds(everyone),
+        "night_seconds": sum(map(seconds, night)),
+        "miss_rate": sized.tuned_miss_rate,
+        **sieve,
     }
 
 
+def _recommended(predictions: Sequence[dict[str, Any]], templates: int) -> str:
+    """The sieve misses more than the cascade, so it is for where the cascade takes too long."""
+    by_name = {prediction["method"]: prediction for prediction in predictions}
+    if by_name["exhaustive"]["dedup_seconds"] < PATIENCE_SECONDS:
+        return "exhaustive"
+    sieve = by_name.get("sieve")
+    if sieve and sieve["settings"]["rounds"]:
+        cascade_seconds = sieve["seconds_per_probe"] * (templates - 1) / 2
+        if cascade_seconds > NIGHT_SECONDS:
+            return "sieve"
+    return "cascade"
+
+
 def make_plan(
-    templates: int, sample: Templates, methods: Sequence[str], settings: Settings
+    templates: int, nightly: int, sample: Templates, methods: Sequence[str], settings: Settings
 ) -> dict[str, Any]:
-    """`settings.options` are those of `bloom`. Exhaustive search is always the first method."""
+    """`nightly` people apply each night. `settings.options` are those of `bloom`. Exhaustive search
+    is always the first method."""
     (backend, backend_note), geometry = local_backend(settings), sample.geometry
     trials = [
         replace(settings, method=name, options=settings.options if name == "bloom" else {})
@@ -174,16 +215,21 @@ def make_plan(
         probes = splice(sample, min(TRIAL_PROBES, size), 1)
         for trial in trials:
             setup = Setup.make(gallery, trial, threshold=threshold)
-            predictions.append(_predict(setup, probes, templates))
+            predictions.append(_predict(setup, probes, templates, EYES * nightly))
             advance(1)
-    exact_is_quick = predictions[0]["dedup_seconds"] < PATIENCE_SECONDS
+    pairs = Workload(templates, templates, enrolled=True).pairs
     return {
         "templates": templates,
         "geometry": str(geometry),
         "sample": len(sample),
         "backend": backend_note,
         "threshold": threshold.value,
-        "recommended": "exhaustive" if exact_is_quick else "cascade",
+        "nightly": nightly,
+        "false_pairs": {
+            "dedup": threshold.describe(pairs)["expected_false_pairs"],
+            "night": threshold.describe(EYES * nightly * templates)["expected_false_pairs"],
+        },
+        "recommended": _recommended(predictions, templates),
         "methods": predictions,
         "forests": forests,
     }

@@ -172,4 +172,10 @@ def test_plan_predicts_what_index_builds(here, monkeypatch):
     stored = sum(path.stat().st_size for path in (here / "g").rglob("*.h5"))
     assert made["methods"][2]["disk_bytes"] == pytest.approx(stored, rel=0.03)
     assert made["recommended"] == "exhaustive"
-    assert gpuiris.plan(10**8, rows=8, columns=256)["recommended"] == "cascade"
+    large = gpuiris.plan(people=10**7, nightly=50, rows=8, columns=256, method=["cascade", "sieve"])
+    _, cascade, sieve = large["methods"]
+    assert large["recommended"] == "sieve" and 10**4 < sieve["pays_from"] < 10**6
+    assert sieve["pairs_per_second"] > 3 * 2e7 / sieve["seconds_per_probe"]
+    assert cascade["night_seconds"] == pytest.approx(5 * 100 * cascade["seconds_per_probe"])
+    assert large["false_pairs"]["dedup"] == pytest.approx(1000, rel=0.2)
+    assert [cascade["miss_rate"], sieve["miss_rate"]] == pytest.approx([0.001, 0.04])
