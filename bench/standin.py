@@ -106,7 +106,12 @@ class StandIn:
         self.empty = self.zeros = partial(DeviceArray, self)
 
     def get_default_memory_pool(self) -> Any:
-        return SimpleNamespace(get_limit=lambda: 0)
+        return SimpleNamespace(
+            get_limit=int,
+            total_bytes=int,
+            set_limit=lambda size: None,
+            free_all_blocks=lambda: None,
+        )
 
     def _pinned(self, size: int) -> Any:
         """From a pool of powers of two, as in CuPy."""

@@ -27,6 +27,9 @@ struct alignas(16) Words4 {
   u32 word[4];
 };
 
+static_assert(sizeof(u32) == 4 && sizeof(int) == 4 && sizeof(i64) == 8, "the host passes int32 and int64");
+static_assert(sizeof(Words4) == 16 && sizeof(uint2) == 8, "a chunk is 16 bytes, and a survivor two words");
+
 __device__ __forceinline__ i64 thread_number() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 __device__ __forceinline__ i64 thread_count() { return (i64)gridDim.x * blockDim.x; }
 __device__ __forceinline__ int lane_number() { return threadIdx.x % 32; }
@@ -66,6 +69,7 @@ struct Survivors {
 // step, and the host then runs the step again in smaller pieces.
 template <int WIDTH>
 struct Results {
+  static_assert(WIDTH >= 3, "the host reads a step, a probe and a row from each entry");
   int *entries, capacity, *tally, step;
 
   __device__ void overflowed() const { tally[1 + step] = 1; }

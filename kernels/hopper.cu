@@ -16,6 +16,10 @@
 // Change them only with a card at hand.
 
 constexpr int ROWS = TILE_ROWS, ROW_BYTES = ROWS * 32 * STEPS;
+constexpr int SHARED_LIMIT = 226 << 10;  // for the stages: a block's 227 KB, less the barriers
+
+static_assert(ROWS == 128, "the wgmma instruction is m64n128, and a thread holds 64 of its counts");
+static_assert(SHARED_LIMIT < 1 << 18, "a descriptor has 18 bits for an address");
 
 #ifndef EMULATED
 __device__ __forceinline__ void barrier_init(u32 barrier, int arrivals) {
@@ -129,6 +133,10 @@ __device__ __forceinline__ void list_passing(const int (&d)[64], int half, int c
 }
 
 #ifdef DEPTH
+static_assert(GROUPS <= 4, "a 17th warp would cut each thread to 96 registers");
+static_assert(STAGES >= 2 && STAGES % 2 == 0, "half of the ring is fetched ahead");
+static_assert(STAGES * ROW_BYTES <= SHARED_LIMIT, "the ring must fit in shared memory");
+
 // A unit of work is one tile of 64 * GROUPS * DEPTH queries, in plain rows, against `run` tiles of rows.
 // Neighbouring blocks take the same rows, so that those come from the L2 cache. With RUNS, a tile of
 // queries is one unit, and the table gives its rows.
@@ -196,6 +204,10 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
 }
 
 #else
+static_assert(STEPS == 4, "a stage is one slice of 1,024 bits, as in backends/cuda/routes.py");
+static_assert(EXACT == 0 || EXACT == 1, "EXACT is added to the number of planes");
+static_assert(STAGES * (ROW_BYTES + 64 * GROUPS * 32 * STEPS) <= SHARED_LIMIT, "the ring must fit in shared memory");
+
 // `exact` if EXACT, else `bound`. A unit of work is one tile of 64 * GROUPS queries against one tile of
 // rows. A plane is `plane_slices` stages long, and a tile of rows always has three planes.
 // BAND tiles of queries pass over the rows together.

@@ -9,6 +9,10 @@
 
 constexpr int THREADS = 256, QUERIES = 256, STAGE_WORDS = 8 * (QUERIES + TILE_ROWS);
 
+static_assert(QUERIES == THREADS && 2 * TILE_ROWS == THREADS, "a thread copies both chunks of a query, and one of a row");
+static_assert(THREADS / 32 == QUERIES / 64 * (TILE_ROWS / 64), "each warp takes 64 queries x 64 rows");
+static_assert(STAGES >= 2, "one stage is read while another is filled");
+
 using Counts = int[4][8][4];
 
 // Adds one step. `queries` and `rows` point to the first chunk of the warp's first line.

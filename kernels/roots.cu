@@ -10,6 +10,11 @@
 // common * ceil(2^32 / sizes) >> 15. Both hold for blocks of up to 93 columns.
 
 constexpr int WORDS = 8, MAX_SIZES = 512;
+constexpr int MAX_PROBE_BITS = 93;  // set in a probe's filter, as in backends/cuda/routes.py
+
+static_assert(32 * WORDS == 256, "one mma step counts one filter");
+static_assert(MAX_PROBE_BITS + 32 * WORDS < MAX_SIZES, "the table has a reciprocal for each sum of two sizes");
+static_assert(MAX_PROBE_BITS * (MAX_PROBE_BITS + 32 * WORDS) <= 1 << 15, "the reciprocals give the exact quotient");
 
 // One thread arranges one uint2 of `tiles` tiles. Nodes past the last are empty.
 extern "C" __global__ void arrange_nodes(const u32* nodes, int count, int tiles, int filters, uint2* bits, int* sizes) {

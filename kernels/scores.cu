@@ -7,6 +7,9 @@
 
 constexpr int RANK_KEY_BITS = 40;  // as in core/scores.py
 constexpr i64 NO_MIN_KEY = -((i64)1 << 61);
+constexpr int MAX_TEMPLATE_BITS = 1 << 20;  // as in core/templates.py
+
+static_assert((i64)MAX_TEMPLATE_BITS << RANK_KEY_BITS < -NO_MIN_KEY, "every rank key lies above NO_MIN_KEY, and fits in an i64");
 
 // Converts between a stored word and one whose top bit is its first column.
 __device__ __forceinline__ u32 swap_bytes(u32 word) { return __byte_perm(word, 0, 0x0123); }

@@ -3,6 +3,8 @@
 constexpr i64 LEVELS = 1024;  // as in backends/sketches.py
 constexpr int UNREACHABLE = 1 << 29;
 
+static_assert(8 * sizeof(Words4) * 8 == 1024, "in stage two, eight lanes read one piece of 1,024 bits");
+
 // One thread makes one sketch of out [templates][shift_count][words], so the lanes of a warp read
 // neighbouring columns of one template. `positions` has each sampled bit's row, as a byte offset,
 // and its column. `patterns` is [2][words]: the fill, then the bits to invert.

@@ -2,7 +2,7 @@
 
 import gpuiris.backends as backends
 from gpuiris.api.verbs import verb
-from gpuiris.backends.installation import installation_advice
+from gpuiris.backends.installation import NOT_INSTALLED, installation_advice
 from gpuiris.core.errors import FaultyKernelError
 
 
@@ -18,7 +18,7 @@ def doctor() -> dict[str, tuple[bool, str]]:
             continue
         if not isinstance(backend, str):
             report[name] = (True, backend.details)
-        elif name == "cuda":
+        elif backend == NOT_INSTALLED:
             report[name] = (False, f"{backend}; {installation_advice()}")
         else:
             report[name] = (False, backend)

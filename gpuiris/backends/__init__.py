@@ -3,27 +3,17 @@
 from collections.abc import Callable
 from functools import cache
 
-from gpuiris.backends.installation import import_cupy
+from gpuiris.backends.installation import NOT_INSTALLED, driver_facts, import_cupy, one_line
 from gpuiris.backends.protocol import Backend
 from gpuiris.core.errors import BackendError, FaultyKernelError
+from gpuiris.core.progress import log
 
 
 def _cuda() -> Backend:
-    cupy = import_cupy()
-    from gpuiris.backends.cuda import CudaBackend, selfcheck
-    from gpuiris.backends.cuda.device import Device
-    from gpuiris.backends.cuda.trials import remembered_outcomes
+    import_cupy()  # without CuPy, the rest need not be loaded
+    from gpuiris.backends.cuda.start import start
 
-    device = Device(cupy)
-    # A missing compiler, or a card that it cannot serve, shows only now.
-    device.launch("forest.select_all_trees", 1, 1, 1, device.empty(3, "int32"))
-    backend = CudaBackend(device, remembered_outcomes(device))
-    if search := selfcheck.first_fault(backend):
-        raise FaultyKernelError(
-            f"The CUDA kernels of `{search}` give wrong results on {backend.description}. "
-            "Use --backend cpu, and report this with the output of `gpuiris doctor`."
-        )
-    return backend
+    return start()
 
 
 def _cpu() -> Backend:
@@ -43,13 +33,20 @@ BACKENDS: dict[str, Callable[[], Backend]] = {"cuda": _cuda, "cpu": _cpu, "numpy
 
 @cache
 def attempt(name: str) -> Backend | str:
-    """The backend, or why it does not work here."""
+    """The backend, or why it cannot be used here. A faulty kernel raises `FaultyKernelError`."""
     try:
         return BACKENDS[name]()
     except FaultyKernelError:
         raise
     except Exception as error:  # drivers and compilers fail in many ways
-        return str(error).strip().split("\n")[0] or type(error).__name__
+        return one_line(error)
+
+
+@cache
+def _warn_if_unexpected(name: str, reason: str) -> None:
+    """Once. It is no surprise to do without CUDA where there is no CuPy or no GPU."""
+    if name != "cuda" or (reason != NOT_INSTALLED and driver_facts()):
+        log.warning(f"A far slower backend is used, as {name} does not work here: {reason}.")
 
 
 def choose(name: str) -> tuple[Backend, str]:
@@ -59,5 +56,7 @@ def choose(name: str) -> tuple[Backend, str]:
         backend = attempt(candidate)
         if not isinstance(backend, str):
             return backend, "; ".join([f"{candidate} ({backend.description})", *passed_over])
+        if name == "auto":
+            _warn_if_unexpected(candidate, backend)
         passed_over.append(f"not {candidate}: {backend}")
     raise BackendError(f"The {name} backend does not work here: {backend}. See `gpuiris doctor`.")

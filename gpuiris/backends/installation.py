@@ -1,4 +1,4 @@
-"""Imports CuPy, and says how to install the build of it that fits the machine's driver."""
+"""Imports CuPy, says why that fails, and names the build of it that fits the machine's driver."""
 
 import ctypes
 import os
@@ -10,10 +10,21 @@ from typing import Any
 
 from gpuiris.core.errors import BackendError
 
+NOT_INSTALLED = "CuPy is not installed"
+
 # The extra that installs CuPy for each major version of CUDA, the newest first.
 EXTRAS = {13: "cuda", 12: "cuda12"}
 CUDA_13_FROM_ARCHITECTURE = 75
 _MAJOR_CAPABILITY, _MINOR_CAPABILITY = 75, 76  # values of CUdevice_attribute
+
+
+def one_line(error: BaseException) -> str:
+    """The line of a long message that names the cause. CuPy wraps an import's error in a page of
+    advice, and a compiler's log may open with warnings."""
+    text = str(error).rpartition("Original error:")[2]
+    lines = [line.strip() for line in text.splitlines() if any(map(str.isalnum, line))]
+    errors = [line for line in lines if "error" in line.lower()]
+    return (errors or lines or [type(error).__name__])[0]
 
 
 def driver_facts() -> tuple[int, int] | None:
@@ -44,6 +55,10 @@ def installation_advice() -> str:
     return f"this driver and GPU need gpuiris's `{EXTRAS[usable]}` extra"
 
 
+def broken_installation(what: str, error: Exception) -> BackendError:
+    return BackendError(f"{what} ({one_line(error)}); {installation_advice()}")
+
+
 @cache
 def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
     """A private folder that lasts as long as the process."""
@@ -65,8 +80,10 @@ def import_cupy() -> Any:
     cupy_cache_folder()  # CuPy creates that folder when it is imported
     try:
         return import_module("cupy")
-    except ModuleNotFoundError:
-        raise BackendError("CuPy is not installed") from None
+    except Exception as error:  # a broken installation fails in many ways
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            raise BackendError(NOT_INSTALLED) from None
+        raise broken_installation("CuPy cannot be imported", error) from error
 
 
 def visible_gpus() -> list[str]:

@@ -141,12 +141,13 @@ class Request:
         return cls(probes, scoring, min_keys, np.full(len(probes), NO_STOP))
 
     def only(self, probes: Array) -> "Request":
-        """The same for a few of the probes, given in rising order."""
+        """This request for only the probes of these indexes, which must be in rising order."""
         subset = (self.probes[probes], self.scoring, self.min_keys[probes], self.stops[probes])
         return Request(*subset, self.top, self.kept_key)
 
     def pruned(self, hits: Hits) -> Hits:
-        """Less most of those that `top` lets go. Each pair must be there only once.
+        """Drop most of the hits that cannot be among their probe's best `top`, and none that can.
+        Each pair must be there only once.
 
         An index offers many times the top K, and sorting plain integers is quicker than ranking.
         """
@@ -154,7 +155,8 @@ class Request:
             return hits
         keys = hits.rank_key(self.scoring)
         coarse = (keys - NO_MIN_KEY >> 30) + (hits.probe << 33)
-        # For a probe with fewer hits this finds an earlier probe's, which is below all of its own.
+        # Each probe's K-th best. With fewer than K hits it gets an earlier probe's key instead,
+        # which lies below all of its own, so that it keeps them all.
         least = np.sort(coarse)[np.maximum(np.cumsum(np.bincount(hits.probe)) - self.top, 0)]
         return hits[(coarse >= least[hits.probe]) | (keys >= self.kept_key)]
 
@@ -201,9 +203,10 @@ class Batch(Protocol):
         """The wanted pairs among the leaves that the descents reach."""
 
     def score(self, blocks: Sequence[Block], pairs: Array) -> Hits:
-        """Those of `pairs` that reach their min key, whatever the stops.
+        """Those of `pairs` that reach their min key, even beyond a probe's stop.
 
-        `pairs` is (2, count): probes, best in order, and the numbers of records in the blocks.
+        `pairs` is (2, count): probes' indexes, and the numbers of records in the blocks. It is
+        fastest when it is sorted by probe.
         """
 
 
@@ -251,7 +254,7 @@ class Backend(Protocol):
     def score_pairs(
         self, probes: Templates, gallery: Templates, pairs: Array, scoring: Scoring, min_keys: Array
     ) -> Hits:
-        """As `scan`, for `pairs`: (2, count) probe and gallery rows, best grouped by probe."""
+        """As `scan`, for `pairs`: (2, count) probe and gallery rows. Sorted by probe is fastest."""
 
     def sketch(
         self, templates: Templates, shape: SketchShape, shifts: Array, query: bool

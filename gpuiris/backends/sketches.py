@@ -102,7 +102,7 @@ class SketchShape:
         others, or if it has a `steadiness` below `LEVELS`.
         """
         valid, bits = valid_bits.astype(np.int64), self.geometry.bits
-        # A sketch may see a thirty-second less than its due, by chance.
+        # By chance, a sketch may sample 1/32 fewer valid bits than the template's share of them.
         visible = seen.astype(np.int64) * bits * (LEVELS + LEVELS // 32)
         visible = np.minimum(LEVELS, visible // (self.sampled * np.maximum(valid, 1)))
         factor = visible * steadiness // LEVELS

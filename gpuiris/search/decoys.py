@@ -29,8 +29,9 @@ LEAST_MATCHING, SIGNIFICANCE = 2, 1e-3
 
 
 @dataclass(frozen=True)
-class _Matches:
-    """Of `count` decoys: the `decoy` and `score` of each undoubted match, and how many are not."""
+class _DecoyMatches:
+    """What `count` decoys matched: the `decoy` and `score` of each match that is not doubted, and
+    the number that are `doubted`."""
 
     count: int
     decoy: Array
@@ -39,8 +40,10 @@ class _Matches:
 
 
 def _rotation(scoring: Scoring) -> int | None:
-    """A quarter, so that an eye that was enrolled upside down is no mate either; half where the
-    search's shifts could undo a quarter; and None where they could undo that too."""
+    """How many columns to rotate a decoy by, or None if the search's shifts would undo any amount.
+
+    A quarter turn is best, since half a turn would match an eye that was enrolled upside down.
+    """
     columns = scoring.geometry.columns
     for amount in (columns // 4, columns // 2):
         if amount >= max(2 * scoring.max_shift, 1):
@@ -61,7 +64,7 @@ def _search_mixed(
 
 def _search(
     setup: Setup, runner: Runner, rows: Array, fetch: Fetch, rotation: int, canaries: Canaries
-) -> tuple[_Matches, CanaryCount]:
+) -> tuple[_DecoyMatches, CanaryCount]:
     gallery, goal = setup.gallery, setup.goal
     grader = Grader(gallery, goal)
     count, doubted, decoys, scores = 0, 0, [np.empty(0, np.int64)], [np.empty(0)]
@@ -82,10 +85,12 @@ def _search(
             decoys.append(count + counted.probe)
             scores.append(goal.scoring.score(counted.differing, counted.valid))
             count, doubted = count + len(probes), doubted + len(hits) - len(counted)
-    return _Matches(count, np.concatenate(decoys), np.concatenate(scores), doubted), canary_count
+    return _DecoyMatches(
+        count, np.concatenate(decoys), np.concatenate(scores), doubted
+    ), canary_count
 
 
-def _measured_tail(threshold: Threshold, matches: _Matches, size: int) -> Tail | None:
+def _measured_tail(threshold: Threshold, matches: _DecoyMatches, size: int) -> Tail | None:
     """The tail that the decoys show, if a derived threshold lets far too many of them match."""
     matching = len(np.unique(matches.decoy))
     if not threshold.fpir or matching < LEAST_MATCHING:

@@ -11,6 +11,7 @@ from typing import Any
 import dask
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 
+from gpuiris.backends.cuda.card import cards_vacated
 from gpuiris.backends.installation import visible_gpus
 from gpuiris.core.progress import log
 from gpuiris.core.threads import usable_cores
@@ -84,6 +85,8 @@ def local_client(stack: ExitStack, wanted: int, backend: str) -> Client:
         "silence_logs": logging.CRITICAL,
     }
     gpus = visible_gpus() if backend in ("auto", "cuda") else []
+    if gpus:
+        stack.enter_context(cards_vacated())
     workers = {
         number: {"cls": Nanny, "options": shared | worker_options | {"env": environment}}
         for number, environment in enumerate(worker_environments(wanted, gpus, usable_cores()))

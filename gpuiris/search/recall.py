@@ -106,7 +106,8 @@ def estimate_misses(setup: Setup, canaries: CanaryCount) -> dict[str, Any]:
 def inherited_misses(
     setup: Setup, earlier_record: Mapping[str, Any], earlier_summary: Mapping[str, Any] | None
 ) -> dict[str, Any] | None:
-    """The miss estimate of the pairs that a run takes over, where its own does not cover them."""
+    """The miss estimate for the pairs that a run takes over from an earlier one. None where they
+    were searched exactly, or as this run searches, so that its own estimate covers them."""
     names = ("method", "recall", "options")
     recorded, current = earlier_record["settings"], setup.settings.deciding()
     carried: dict[str, Any] | None = earlier_record.get("inherited_misses")

@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 from distributed import Client, Future, KilledWorker
 
 from gpuiris.backends import BACKENDS
+from gpuiris.backends.cuda.trials import LONGEST_TRIALS_SECONDS
 from gpuiris.core.errors import ClusterError, GpuirisError
 from gpuiris.core.progress import log
 from gpuiris.core.version import VERSION
@@ -20,12 +21,19 @@ from gpuiris.search.worker import GalleryName, Greeting
 
 POLL_SECONDS = 0.25
 FETCH_SECONDS = 60  # for a finished task's result
+# For a worker's first answer. It may have to wait out the trials of routes that hang on its card.
+GREETING_SECONDS = LONGEST_TRIALS_SECONDS + 5 * 60
 NOTICE_SECONDS = 5  # before saying that the run is waiting for a worker
 PAUSED_SECONDS = 30  # after which a paused worker is taken to be paused for good
+COMPILING = "Waiting for the workers to compile and try their kernels, or to be free."
 
 
 class Roster:
-    """`activity` is set whenever a task finishes. Without workers, it waits `patience` seconds."""
+    """The addresses of the `usable` workers, and their `greetings`.
+
+    `activity` is set whenever a task finishes. If the cluster has no worker for `patience`
+    seconds, the run stops.
+    """
 
     def __init__(self, client: Client, setup: Setup, patience: float) -> None:
         self._client, self._patience = client, patience
@@ -41,11 +49,21 @@ class Roster:
         self._polled = self._last_usable = time.monotonic()
         self._started = False
         self._poll()
-        while self._asked or not self.usable:
+        self._wait_for_greetings()
+        self._started = True
+
+    def _wait_for_greetings(self) -> None:
+        """A worker that takes too long is not waited for, but may still join later."""
+        started = time.monotonic()
+        while not self.usable or (self._asked and self._polled - started <= GREETING_SECONDS):
             self.wait()
             for address, cause in self._refused.items():
                 raise ClusterError(f"{address}: {cause}")
-        self._started = True
+            if self._asked and self._polled - started > FETCH_SECONDS:
+                self._report(COMPILING)
+        for address in self._asked:
+            self._report(f"The worker {address} does not answer, and the run starts without it.")
+        self._used = {address: self.greetings[address] for address in self.usable}
 
     @property
     def description(self) -> str:
@@ -136,16 +154,16 @@ class Roster:
                 self._report(f"The worker {address} is not used, as it is on {greeting.note}")
             elif self._started and greeting.note not in notes:
                 self._report(f"The run goes on with a worker on {greeting.note}")
-        if not self._asked or self._started:
+        if self._started:
             self._used |= {address: ready[address] for address in self.usable}
 
     def _wait_or_stop(self, now: float) -> None:
         waited = now - self._last_usable
         if self._asked:
-            if waited > self._patience + FETCH_SECONDS:
+            if waited > self._patience + GREETING_SECONDS:
                 raise ClusterError(f"The worker {min(self._asked)} does not answer. Restart it.")
             if waited > FETCH_SECONDS:
-                self._report("Waiting for the workers to compile their kernels, or to be free.")
+                self._report(COMPILING)
         elif self._refused:
             address = min(self._refused)
             raise ClusterError(f"{address}: {self._refused[address]}")

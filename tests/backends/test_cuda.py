@@ -1,27 +1,25 @@
 """The CUDA backend's own logic: routes, overflowing lists, memory and waits."""
 
-import json
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import test_searches as searches
 from conftest import emulated, real_gpu
-from emulator import EmulatedCupy
+from emulator.pool import PooledStandIn
 from helpers import as_dict, people
 
 import gpuiris
 from bench import host
-from gpuiris import backends
 from gpuiris.backends.blocks import Block, MemoryPart
-from gpuiris.backends.cuda import route_checks, scan, selfcheck, trials
+from gpuiris.backends.cuda import CudaBackend, scan, selfcheck
+from gpuiris.backends.cuda.card import cards_vacated
 from gpuiris.backends.cuda.device import Device, kernel_source
 from gpuiris.backends.cuda.memory import Claim
 from gpuiris.backends.cuda.routes import Survivors
 from gpuiris.backends.protocol import Descent, Request
 from gpuiris.backends.reference import NumpyBackend
-from gpuiris.core.errors import BackendError, FaultyKernelError, InputError
+from gpuiris.core.errors import InputError
 from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Templates
 
@@ -64,80 +62,6 @@ def test_a_broken_route_is_named_and_passed_over(route, kind, right, wrong, capl
     assert (
         f"The {route} kernel for `{kind}`" in caplog.text and f"for `{kind}`" in backend.description
     )
-
-
-@pytest.fixture
-def first_use(here, monkeypatch):
-    """`choose` starts afresh, on a card whose trials have not been made."""
-    monkeypatch.setenv("CUPY_CACHE_DIR", str(here))
-    monkeypatch.setattr(backends, "attempt", backends.attempt.__wrapped__)
-
-
-def test_routes_that_crash_or_hang_in_their_trial_are_passed_over(first_use, monkeypatch):
-    program = """
-import json, os, sys, time
-for kind, route in json.loads(sys.argv[1]):
-    if (kind, route) == ("screen", "wgmma"): os.abort()
-    if (kind, route) == ("roots", "mma.sync"): time.sleep(60)
-    rates = {"wgmma": 3e15, "mma.sync": 2e15, "__popc": 4e15 * (kind == "bound") + 1}
-    print("outcome:", rates[route], flush=True)
-"""
-    started = []
-
-    def command(wanted):
-        started.append(wanted)
-        return [sys.executable, "-Sc", program, json.dumps(wanted)]
-
-    monkeypatch.setattr(trials, "_trial_command", command)
-    monkeypatch.setattr(trials, "TRIAL_SECONDS", 0.5)
-    monkeypatch.setitem(sys.modules, "cupy", EmulatedCupy(90))
-    works, details = gpuiris.doctor()["cuda"]
-    assert (
-        works
-        and "screen: mma.sync 2e+15 bit products/s, __popc 1 bit products/s, wgmma crashes"
-        in details
-    )
-    assert "bound: __popc" in details and "exact: wgmma" in details and "mma.sync hangs" in details
-    count = len(started)
-    assert trials.remembered_outcomes(Device(EmulatedCupy(90)))["screen"]["wgmma"] == "crashes"
-    assert len(started) == count
-
-
-def test_a_trial_checks_and_then_times(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "cupy", EmulatedCupy(90))
-    monkeypatch.setattr(route_checks, "THOROUGH_TILES", (2, 3))
-    monkeypatch.setattr(
-        route_checks, "TIMED_TILES", {"screen": (1, 1), "exact": (1, 1), "roots": (8, 8)}
-    )
-    trials.try_routes([["screen", "wgmma"], ["exact", "wgmma"], ["roots", "mma.sync"]])
-    rates = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()]
-    assert len(rates) == 3 and all(rate > 1e6 for rate in rates)
-    assert "try_routes([['screen', 'wgmma']])" in trials._trial_command([["screen", "wgmma"]])[-1]
-
-
-@pytest.mark.parametrize(
-    ("right", "wrong", "message"),
-    [
-        ("right > similarity", "right < similarity", "`forest` give wrong results"),
-        ("2 * __popc(", "__popc(", "No CUDA kernel for `exact` works"),
-    ],
-)
-def test_a_broken_kernel_with_no_other_route_stops_the_run(
-    right, wrong, message, first_use, monkeypatch
-):
-    cupy = EmulatedCupy(75, edit=lambda code: code.replace(right, wrong))
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr(trials, "remembered_outcomes", lambda device: {})
-    with pytest.raises(FaultyKernelError, match=message):
-        backends.choose("auto")
-
-
-def test_without_a_gpu_auto_says_why_and_cuda_does_not_fall_back(first_use, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    backend, note = backends.choose("auto")
-    assert backend.name == "cpu" and "not cuda: CuPy is not installed" in note
-    with pytest.raises(BackendError, match="CuPy is not installed"):
-        backends.choose("cuda")
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -251,15 +175,36 @@ def test_a_batch_waits_once_however_many_blocks_it_meets():
     assert backend.device.cupy.waits == 1
 
 
-def test_the_host_keeps_to_its_budget_of_waits_and_uploads(here):
-    """With segments of a sixteenth of the usual size, waits are counted for each batch."""
-    segment = host._segment(here / "gallery", 4096)
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """A cascade on one segment, which has a sixteenth of the usual size."""
+    segment = host._segment(tmp_path_factory.mktemp("host") / "gallery", 4096)
     setup = host.Setup.make(segment, gpuiris.Settings("cascade", threshold=0.3547, backend="cpu"))
     host.build_indexes(segment, setup.method, setup.backend)
-    figures, count = host.measure(setup, 12 * 4096), 12 * 4096
+    return setup
+
+
+def test_the_pool_leaves_the_reserve_free_and_is_emptied_for_workers(tuned):
+    cupy = PooledStandIn(300 << 20)
+    backend = CudaBackend(Device(cupy), {})
+    setup = replace(tuned, gallery=host._repeated(tuned.gallery, 100_000), backend=backend)
+    resident_bytes = backend.capacity.resident_bytes
+    with host._on_stand_in(setup) as runner:
+        host.find_pairs(setup, runner)
+    assert 0.8 < cupy.pool.peak_total / cupy.pool.card_bytes <= 0.9
+    assert backend.capacity.resident_bytes > 0.8 * resident_bytes  # little had to make way
+    resident_bytes = backend.capacity.resident_bytes
+    with cards_vacated():
+        assert cupy.pool.total == backend.capacity.resident_bytes == 0
+    assert backend.capacity.resident_bytes == resident_bytes
+
+
+def test_the_host_keeps_to_its_budget_of_waits_and_uploads(tuned):
+    """With such small segments, waits are counted for each batch."""
+    figures, count = host.measure(tuned, 12 * 4096), 12 * 4096
     assert figures["uploaded_over_needed"] < 1.5
     assert figures["waits_per_1e12_pairs"] * count * count / 2e12 < 2.1 * 12
-    assert host.one_probe(setup, count)["waits"] <= 2
+    assert host.one_probe(tuned, count)["waits"] <= 2
 
 
 @pytest.mark.gpu

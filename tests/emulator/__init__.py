@@ -202,6 +202,7 @@ class EmulatedCupy:
             Stream=lambda non_blocking: Stream(self, non_blocking),
             get_current_stream=lambda: self.stream,
             alloc_pinned_memory=lambda size: bytearray(b"\xa5") * size,
+            nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
             runtime=SimpleNamespace(
                 getDeviceProperties=lambda _: properties,
                 getDeviceCount=lambda: 1,
@@ -210,7 +211,13 @@ class EmulatedCupy:
         )
 
     def get_default_memory_pool(self):
-        return SimpleNamespace(get_limit=lambda: 0)
+        """Arrays are not pooled here; `pool.py` models that."""
+        return SimpleNamespace(
+            get_limit=int,
+            total_bytes=int,
+            set_limit=lambda size: None,
+            free_all_blocks=lambda: None,
+        )
 
     def empty(self, shape, dtype):
         data, allocation = _allocate(shape, dtype), Allocation(self.stream)

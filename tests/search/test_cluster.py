@@ -232,6 +232,18 @@ def test_workers_that_cannot_do_the_job_are_named(threads, monkeypatch):
         dedup_while(threads, monkeypatch, outdated_worker_takes_over)
 
 
+def test_a_worker_that_does_not_answer_is_not_waited_for_for_ever(threads, monkeypatch, caplog):
+    monkeypatch.setattr(roster, "GREETING_SECONDS", 0.3)
+    with distributed.Client(threads, set_as_default=False) as client:
+        busy, released = min(threads.scheduler.workers), distributed.Event("released", client)
+        blocking = client.submit(distributed.Event.wait, released, 60, workers=[busy])
+        wait_for(lambda: any(each.state.executing for each in threads.workers.values()))
+        gpuiris.dedup("g", "run", threshold=0.3, scheduler=threads.scheduler_address)
+        released.set()
+        assert blocking.result()
+    assert tables("run") == tables("whole") and f"{busy} does not answer" in caplog.text
+
+
 def test_the_greeting_leaves_a_workers_event_loop_free(threads, monkeypatch):
     on_the_loop = []
 

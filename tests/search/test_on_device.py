@@ -19,23 +19,22 @@ SETTINGS = {"threshold": 0.3, "max_shift": 4}
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request, here, monkeypatch):
-    """The backend that `cuda` gives, and a gallery of six segments with a few heavy masks."""
+    """The backend that `cuda` gives, and a gallery with a few heavy masks. Its first segment is
+    large enough to tune a screen on."""
     backend, attempt = emulated() if request.param == "emulated" else real_gpu(), backends.attempt
     monkeypatch.setattr(
         backends, "attempt", lambda name: backend if name == "cuda" else attempt(name)
     )
-    monkeypatch.setattr("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", 64)
+    monkeypatch.setattr("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", 256)
     monkeypatch.setattr("gpuiris.search.tasks.BATCH_PROBES", 16)
     arrays = people(330, captures=2, **SHAPE)
     arrays["masks"][7::50] &= np.arange(128) < 40
     gpuiris.enroll("g", arrays)
-    # A first segment of 64 would be too few to tune a screen on.
-    monkeypatch.setattr("gpuiris.gallery.reader.Gallery.settled", lambda gallery: gallery)
     return backend
 
 
 def results(folder, method, **where):
-    options = {"cascade": {"bits": 1024}, "bloom": {"selected": 2, "leaves": 4}}.get(method)
+    options = {"bloom": {"selected": 2, "leaves": 4}}.get(method)
     if method == "first":
         method, options = "bloom", {"selected": 2, "leaves": 4, "first": 1, "vote": 1}
     settings = {"method": method, "options": options, **SETTINGS, **where}
@@ -55,6 +54,9 @@ def results(folder, method, **where):
 def test_the_tables_and_the_work_are_the_cpus(method, device):
     expected = results("cpu", method, backend="cpu")
     assert ("screened_pairs" in expected[1][0]) == (method == "cascade")
+    # The device builds the index for itself. A real one also has time to calibrate and tune.
+    for path in Path("g/index").glob(f"{method}-*" if device.device.name == "emulator" else "*.h5"):
+        path.unlink()
     assert results("cuda", method, backend="cuda") == expected
 
 

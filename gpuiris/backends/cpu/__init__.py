@@ -103,7 +103,7 @@ class CpuBackend:
             and len(probes) >= MIN_SLICED_ROWS
             and min_keys.min() == min_keys.max() > NO_MIN_KEY
         ):
-            # With one min key the bound is symmetric, and cheapest with the larger set sliced.
+            # With one min key, probes and rows can swap. Slicing the larger set is cheaper.
             few, everyone = gallery[rows], slice(0, len(probes))
             candidates = self._bound(few, probes, everyone, scoring, min_keys[:count], layout)
             pairs = slicing.candidate_pairs(candidates)[::-1]

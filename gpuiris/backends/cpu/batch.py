@@ -19,9 +19,9 @@ from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks
 from gpuiris.core.threads import parallel, usable_cores
 
-GROUP_BITS = 1 << 19  # in a group's narrow queries. Each bit makes about a byte of terms.
+GROUP_BITS = 1 << 19  # of narrow queries in one group, whose terms take about a byte for each
 SLICED_TOGETHER = 16  # tiles
-HELD_PAIRS = 1 << 12  # a job scores more than these itself, so that they do not pile up
+HELD_PAIRS = 1 << 12  # a job that finds more scores them itself, so that they do not pile up
 JOBS_PER_THREAD = 16  # at least, so that the threads finish together
 
 
@@ -117,7 +117,7 @@ class CpuBatch(HostBatch):
         def slice_run(job: tuple[_SlicedPart, slice]) -> None:
             part, run = job
             rows = slice(run.start * LANES, min(run.stop * LANES, part.rows))
-            part.index.read("wide", rows)  # checked here, on all the threads
+            part.index.read("wide", rows)  # reading verifies the checksums, here on all the threads
             sketches = frozen(part.index.read("narrow", rows)[rows])
             kernels.slice_sketches(sketches, plane_offsets, part.tiles[run], slicing.new_squares())
 

@@ -51,7 +51,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 def _source_digest() -> str:
-    """Of every file that a kernel can take code or a constant from."""
+    """A digest of every file that a kernel can take code or a constant from."""
     package = Path(__file__).parents[2]
     files = [*package.glob("backends/cpu/*.py"), *package.glob("core/*.py")]
     files += [package / "backends" / name for name in ("protocol.py", "spectra.py")]
@@ -177,7 +177,7 @@ def address(array: Array) -> int:
 
 @helper
 def keep_alive(array: Array) -> None:
-    """A use of `array`, to be placed after the last use of its address."""
+    """Keep Numba from freeing `array` before this call, where code uses only its address."""
     prefetch(address(array))
 
 

@@ -14,7 +14,7 @@ from gpuiris.backends.cuda.probes import DeviceProbes
 from gpuiris.backends.cuda.routes import EXACT
 from gpuiris.backends.cuda.scan import Scan
 from gpuiris.backends.cuda.screen import ScreenSearch, make_sketches
-from gpuiris.backends.cuda.trials import Outcomes
+from gpuiris.backends.cuda.trials import Verdicts
 from gpuiris.backends.protocol import (
     Capacity,
     Descent,
@@ -52,7 +52,7 @@ class CudaBackend:
 
     name = "cuda"
 
-    def __init__(self, device: Device, outcomes: Outcomes) -> None:
+    def __init__(self, device: Device, outcomes: Verdicts) -> None:
         self.device, self.card = device, Card(device, outcomes)
 
     @property
@@ -110,7 +110,7 @@ class CudaBackend:
             uploaded = DeviceTemplates.upload(self.device, [templates[chunk]])
             made = make_sketches(self.device, uploaded, shape, shifts, query)
             for whole, part in zip(sketches, made, strict=True):
-                whole[chunk] = part.get().reshape(whole[chunk].shape)
+                whole[chunk] = self.device.download(part).reshape(whole[chunk].shape)
         return sketches
 
     def spectra(self, templates: Templates, basis: Basis) -> Array:
@@ -135,7 +135,8 @@ class CudaBackend:
         each = template_bytes(shape.geometry) + nodes[:1].nbytes
         for chunk in chunks(len(templates), max(1, self.card.pass_bytes // each)):
             uploaded = DeviceTemplates.upload(self.device, [templates[chunk]])
-            nodes[chunk] = forest.make_filters(self.device, uploaded, shape, shifts).get()
+            filters = forest.make_filters(self.device, uploaded, shape, shifts)
+            nodes[chunk] = self.device.download(filters)
         return nodes
 
     def select_roots(self, probes: Array, roots: Array, weights: Array, count: int) -> Array:
@@ -146,7 +147,8 @@ class CudaBackend:
         each = probes[:1].nbytes + 4 * trees * (probes.shape[1] + 4)
         for chunk in chunks(len(probes), max(1, self.card.pass_bytes // each)):
             queries = device.upload(probes[chunk])
-            selected[:, chunk] = forest.select_roots(device, route, queries, *uploaded, count).get()
+            best = forest.select_roots(device, route, queries, *uploaded, count)
+            selected[:, chunk] = device.download(best)
         return selected
 
     def descend(self, probes: Array, nodes: Array, selected: Array, rule: Descent) -> Array:
@@ -156,4 +158,4 @@ class CudaBackend:
         ends = forest.descend(
             self.device, upload(probes), upload(nodes[trees]), upload(starts), rule
         )
-        return np.asarray(ends.get())
+        return self.device.download(ends)

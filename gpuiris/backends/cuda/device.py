@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import xxhash
 
+from gpuiris.core.errors import FaultyKernelError
 from gpuiris.core.templates import Array, chunks
 from gpuiris.core.threads import parallel
 
@@ -29,6 +30,9 @@ STANDARD = "--std=c++17"
 MAX_CONSTANTS = 64
 STAGED_BYTES = 1 << 25  # of an upload, in one pinned buffer
 COPIED_BYTES = 1 << 22  # into that buffer by one thread
+USABLE_SHARE = 0.9  # of the free memory. The rest is for the kernels' code, and other processes.
+OUT_OF_MEMORY = 2  # the status, in both CUDA's runtime and its driver
+REPORT = "Use --backend cpu, and report this with the output of `gpuiris doctor`."
 
 
 def kernel_folder() -> Path:
@@ -64,9 +68,24 @@ def _typed(argument: Any) -> Any:
     return argument
 
 
+@contextmanager
+def _typed_errors() -> Iterator[None]:
+    """CUDA reports a kernel's fault at whichever call comes next. CuPy raises that as a
+    `RuntimeError` with a `status`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not hasattr(error, "status"):
+            raise
+        if error.status == OUT_OF_MEMORY:
+            raise MemoryError(str(error)) from error
+        raise FaultyKernelError(f"The GPU reports a fault: {error}. {REPORT}") from error
+
+
 class Device:
     """The current CUDA device, through the module `cupy`.
 
+    Its arrays may take `usable_bytes` of the `free_bytes`, and CuPy's pool is held to that.
     `make_room` is called when an allocation fails, and says whether it freed anything. `lock`
     lets several threads search at once: it keeps one step's launches together.
     """
@@ -78,8 +97,12 @@ class Device:
         self.name = properties["name"].decode()
         self.architecture = int(device.compute_capability)
         self.processors = int(properties["multiProcessorCount"])
-        limit = cupy.get_default_memory_pool().get_limit()  # from CUPY_GPU_MEMORY_LIMIT; or 0
-        self.free_bytes = int(min(device.mem_info[0], limit or math.inf))
+        self._pool = pool = cupy.get_default_memory_pool()
+        limit = pool.get_limit() or math.inf  # from CUPY_GPU_MEMORY_LIMIT
+        self.free_bytes = int(min(device.mem_info[0], limit))
+        self.usable_bytes = int(USABLE_SHARE * self.free_bytes)
+        # Without a limit, the pool keeps what is freed until the card is full.
+        pool.set_limit(size=int(min(pool.total_bytes() + self.usable_bytes, limit)))
         self.make_room: Callable[[], bool] = lambda: False
         self.lock = threading.RLock()
         self._queue = cupy.cuda.Stream(non_blocking=True)
@@ -90,7 +113,8 @@ class Device:
         self._held: deque[tuple[Event, Any]] = deque()
         self._staged: deque[tuple[Event, Array]] = deque()
 
-    def _function(self, kernel: Kernel) -> Any:
+    def compile(self, kernel: Kernel) -> Any:
+        """CuPy's function for the kernel. Only the first call compiles."""
         if kernel not in self._functions:
             module = (kernel.file, kernel.options)
             if module not in self._modules:
@@ -102,10 +126,11 @@ class Device:
             self._functions[kernel] = function
         return self._functions[kernel]
 
+    @_typed_errors()
     def launch_blocks(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
         if blocks:
             typed = tuple(map(_typed, arguments))
-            function = self._function(kernel)
+            function = self.compile(kernel)
             function((int(blocks),), (kernel.threads,), typed, shared_mem=kernel.shared_bytes)
 
     def launch(self, name: str, threads: int, *arguments: Any) -> None:
@@ -117,7 +142,7 @@ class Device:
     def queued(self, *held: Any) -> Iterator[None]:
         """Launch on the queue, after all that has been started so far. The objects `held` are
         kept alive until that work is done, which `queue_end` then marks."""
-        with self.lock:
+        with self.lock, _typed_errors():
             self._queue.wait_event(self.cupy.cuda.get_current_stream().record())
             try:
                 with self._queue:
@@ -127,22 +152,33 @@ class Device:
                 self._held.append((self.queue_end, held))
                 self._release()
 
+    @_typed_errors()
     def wait(self, event: Event) -> None:
         if not event.done:
             event.synchronize()
         self._release()
 
+    def free_unused_memory(self) -> None:
+        """Finish the queue, and give the memory that no array uses back to the card."""
+        with self.lock:
+            self.wait(self.queue_end)
+            self._constants.clear()  # a small array can keep a large block of the pool
+            self._pool.free_all_blocks()
+
     def _release(self) -> None:
+        """Drop the objects that were held for work which is now done."""
         with self.lock:
             for waiting in (self._held, self._staged):
                 while waiting and waiting[0][0].done:
                     waiting.popleft()
 
     def _allocate(self, allocator: Callable[..., OnDevice], shape: Any, dtype: Any) -> OnDevice:
-        """Another process may have taken memory since the start. Resident blocks then make way."""
+        """The pool may be too fragmented, or another process may have taken memory since the
+        start. Resident blocks then make way."""
         while True:
             try:
-                return allocator(shape, dtype)
+                with _typed_errors():
+                    return allocator(shape, dtype)
             except MemoryError:
                 with self.lock:
                     if self._held:
@@ -175,6 +211,7 @@ class Device:
                 del self._constants[next(iter(self._constants))]
             return self._constants[key]
 
+    @_typed_errors()
     def upload_joined(self, parts: Sequence[Array], spare: int = 0) -> OnDevice:
         """The arrays one after another, then `spare` rows of zeros. The host copies them to pinned
         memory, on all its threads, and does not wait for the transfer."""
@@ -194,6 +231,12 @@ class Device:
                 self._release()
             start += len(part)
         return joined
+
+    @_typed_errors()
+    def download(self, array: OnDevice) -> Array:
+        """Waits for the current stream, and not for the queue."""
+        copy: Array = array.get()
+        return copy
 
     def start_download(self, array: OnDevice) -> Array:
         """Call this within `queued`. The copy may be read once that work is done."""

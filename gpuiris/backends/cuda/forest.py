@@ -65,14 +65,14 @@ def descend(
     return ends
 
 
-class _Forest(NamedTuple):
+class _ForestArrays(NamedTuple):
     roots: OnDevice
     nodes: OnDevice
     weights: OnDevice
 
 
 class ForestsSearch:
-    """Each part of a block has its own forest, so a step's rows are the start of one part."""
+    """Each part of a block has its own forest, so a step covers the first rows of one part."""
 
     def __init__(self, probes: DeviceProbes, blocks: Sequence[Block], search: ForestSearch) -> None:
         self.probes, self.blocks, self.search = probes, blocks, search
@@ -83,13 +83,16 @@ class ForestsSearch:
         self.filters = make_filters(self.device, templates, search.shape, search.shifts)
         self.route = roots_route(self.card, search.shape.node_shape[0], search.shape.width)
         self.keys = MinKeys(probes)
-        # Each probe's scored leaves and comparisons. A step that is run again counts in the second.
+        # Each probe's scored leaves and comparisons, in `work[0]`. A step that is run again after
+        # an overflow counts in `work[1]`, which is never read, so that nothing is counted twice.
         self.work = self.device.zeros((2, len(self.request.probes), 2), np.int32)
 
-    def _forest(self, block: Block, part: Part) -> _Forest:
-        def load() -> _Forest:
+    def _forest(self, block: Block, part: Part) -> _ForestArrays:
+        def load() -> _ForestArrays:
             index = block.index_of(part)
-            return _Forest(*(self.device.upload(index.read(name)) for name in _Forest._fields))
+            return _ForestArrays(
+                *(self.device.upload(index.read(name)) for name in _ForestArrays._fields)
+            )
 
         size = 8 * max(len(part), self.search.leaves) * math.prod(self.search.shape.node_shape)
         return self.card.memory.obtain(Claim.INDEX, block.only(part), size, load)

@@ -17,11 +17,12 @@ Value = TypeVar("Value")
 
 TILE_ROWS = 128  # as in kernels/common.cuh
 MAX_WORKING_BYTES = 8 << 30
+KEPT_SHARE = 15 / 16  # of what is resident, each time that an allocation fails
 PASSING = 3  # blocks that are not resident, but are kept while the next ones arrive
 
 
 class Claim(IntEnum):
-    """When memory is short, a later claim makes way for an earlier one."""
+    """Kinds of resident data. When memory is short, those with higher numbers are evicted first."""
 
     INDEX = 0
     TEMPLATES = 1
@@ -63,7 +64,7 @@ class DeviceTemplates(NamedTuple):
 
 
 @dataclass
-class _Entry:
+class _Resident:
     value: Any
     size: int
     search: Hashable
@@ -80,12 +81,13 @@ class Memory:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.working_bytes = min(MAX_WORKING_BYTES, device.free_bytes // 2)
-        # Two batches are under way at a time. On a large card they get more than their share.
+        # Two batches are under way at a time. Each gets a sixth of the working memory, or more on a
+        # large card, where the excess comes out of the blocks' memory.
         share = self.working_bytes // 6
         self.batch_bytes = max(share, device.free_bytes // 16)
         taken = self.working_bytes + 2 * (self.batch_bytes - share)
-        self.resident_bytes = int(0.9 * device.free_bytes) - taken
-        self._resident: dict[tuple[Claim, Hashable], _Entry] = {}
+        self.resident_bytes = device.usable_bytes - taken
+        self._resident: dict[tuple[Claim, Hashable], _Resident] = {}
         self._passing: deque[tuple[tuple[Claim, Hashable], Any, Event]] = deque()
         device.make_room = self._shrink
 
@@ -93,15 +95,20 @@ class Memory:
         return sum(entry.size for entry in self._resident.values())
 
     def _shrink(self) -> bool:
-        """Give up half of what is resident, for good."""
+        """Give up a part of what is resident, and do not take that memory again."""
         if not self._resident and not self._passing:
             return False
         self._passing.clear()
-        self.resident_bytes = self._used_bytes() // 2
+        self.resident_bytes = int(KEPT_SHARE * self._used_bytes())
         for key in sorted(self._resident, key=lambda key: key[0])[::-1]:
             if self._used_bytes() > self.resident_bytes:
                 del self._resident[key]
         return True
+
+    def clear(self) -> None:
+        with self._device.lock:
+            self._resident.clear()
+            self._passing.clear()
 
     def _evictions(self, claim: Claim, size: int, search: Hashable) -> list[Any] | None:
         """What must go for `size` more bytes to be resident; None if they cannot be."""
@@ -148,14 +155,15 @@ class Memory:
         evicted = self._evictions(claim, size, block.search)
         if evicted is None:
             if len(self._passing) == PASSING:
-                # Do not run far ahead of the device: the next one's event follows the last use.
+                # Wait for the oldest block's last use, so that the host does not run far ahead.
+                # The event of the block after it was recorded once that use had been queued.
                 self._passing.popleft()
                 self._device.wait(self._passing[0][2])
             self._passing.append((key, value := load(), self._device.queue_end))
             return value
         for old in evicted:
             del self._resident[old]
-        self._resident[key] = _Entry(value := load(), size, block.search)
+        self._resident[key] = _Resident(value := load(), size, block.search)
         return value
 
     def templates(self, block: Block, geometry: Geometry) -> DeviceTemplates:

@@ -24,7 +24,7 @@ from gpuiris.core.threads import parallel
 
 HIT_WIDTH = 6
 BUCKETS_PER_TOP = 4
-# Scoring a share of a block's rows above this repays making all its templates resident.
+# Where more than this share of a block's rows is scored, all its templates are made resident.
 LOADED_FROM = 1 / 64
 GATHERED_BYTES = 1 << 24  # at a time, so that the host's memory for them is used again
 GATHERED_ROWS = 1024  # by one thread at a time
@@ -61,7 +61,7 @@ class DeviceProbes:
         return rows._replace(valid_bits=valid_bits)
 
     def scorer(self, rows: DeviceTemplates, first: int, keys: "MinKeys") -> tuple[Any, ...]:
-        """A kernel's SCORER_PARAMETERS, up to the results."""
+        """The arguments for SCORER_PARAMETERS of kernels/scores.cu, other than the results."""
         scoring = self.request.scoring
         winning_sign = int(scoring.shifts[1]) if scoring.max_shift else 1
         rule = (
@@ -77,7 +77,7 @@ class DeviceProbes:
     def queue_hits(
         self, steps: Sequence[Step], launch: Launch, keys: "MinKeys", whole_rows: bool = False
     ) -> Callable[[], Hits]:
-        """Launch steps that list hits."""
+        """Launch steps whose kernels list hits. The result waits for those hits."""
         pairs = sum(step.probe_count * step.row_count for step in steps)
         capacity = max(1, min(pairs, self.card.entry_capacity(HIT_WIDTH)))
         expected = 1024 + 2 * (self.request.top or 1) * len(self.request.probes)
@@ -94,7 +94,8 @@ class DeviceProbes:
         return HitTally().joined(parts)
 
     def _sources(self, blocks: Sequence[Block], numbers: Array) -> Iterable[tuple[Any, ...]]:
-        """Templates on the device, the indexes of the `numbers` that they hold, and their rows."""
+        """Where the records `numbers` are on the device. Each item is some templates, the indexes
+        into `numbers` of the records that they hold, and those records' rows in them."""
         memory, size, gathered = self.card.memory, template_bytes(self.geometry), []
         for block, indexes in split_by_part(blocks, numbers):
             many = len(indexes) > LOADED_FROM * len(block)
@@ -114,7 +115,8 @@ class DeviceProbes:
     def _gathered(
         self, parts: Sequence[Part], numbers: Array, indexes: Array
     ) -> Iterable[tuple[Any, ...]]:
-        """As `_sources`, for the `indexes` whose records are read one by one and uploaded."""
+        """As `_sources`, for the `indexes` whose blocks are not resident. Only the records that
+        they name are read and uploaded."""
         indexes = indexes[np.argsort(numbers[indexes])]
         size = max(1, min(GATHERED_BYTES, self.card.pass_bytes) // template_bytes(self.geometry))
 
@@ -149,7 +151,7 @@ class DeviceProbes:
             device.launch("scores.score_pairs", WARP * len(indexes), *arguments)
             order.append(indexes)
             done += len(indexes)
-        counts = results.get()
+        counts = device.download(results)
         kept = np.flatnonzero(counts[:, 1])
         return Hits.of(*pairs[:, np.concatenate(order)[kept]], *counts[kept].T)
 
@@ -161,7 +163,8 @@ class MinKeys:
     def __init__(self, probes: DeviceProbes, ranked: bool = True) -> None:
         self._request, self._device = request, device = probes.request, probes.card.device
         self.bucket_count = BUCKETS_PER_TOP * request.top if ranked and request.top else 0
-        self.values, self.buckets = probes.min_keys, probes.min_keys  # the buckets are not used
+        # Without ranking, kernels ignore the buckets, and any array of that type will do for them.
+        self.values, self.buckets = probes.min_keys, probes.min_keys
         if self.bucket_count:
             self.values = device.upload(request.min_keys, np.int64)
             self.buckets = device.zeros((len(request.probes), self.bucket_count), np.int64)

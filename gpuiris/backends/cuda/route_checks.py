@@ -22,7 +22,8 @@ from gpuiris.backends.reference import count_common, similarity
 from gpuiris.core.templates import Array
 
 TRIAL_STEPS = (8, 5, 4)  # one length for each shape of hopper.cu's screen; the last is timed
-# Tiles of queries and of rows; for the roots, nodes of each. None is one for each processor.
+# How many tiles of queries, and how many of rows. For the roots, the two are numbers of nodes.
+# None stands for the card's number of processors.
 THOROUGH_TILES = (9, 32)
 TIMED_TILES = {SCREEN: (None, 512), BOUND: (32, 128), EXACT: (32, 128), ROOTS: (4096, 4096)}
 
@@ -104,7 +105,8 @@ def _roots_case(device: Device, route: str, probes: int, roots: int) -> tuple[An
 
 
 def is_right(device: Device, route: str, kind: str, steps: int, thorough: bool = False) -> bool:
-    """Each block takes several units, and goes round its ring of stages more than once. The
+    """Whether the route's product equals NumPy's. The input is large enough for each thread block
+    to take several units of work, and to go round its ring of stages more than once. The
     `thorough` check occupies the whole card."""
     if kind == ROOTS:
         launch, scores, nodes = _roots_case(device, route, 70, 141)

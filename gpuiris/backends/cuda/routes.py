@@ -14,7 +14,7 @@ MAX_RUN = 128  # tiles of rows that a block of hopper.cu's screen takes with one
 
 
 def possible_routes(architecture: int, kind: str) -> list[str]:
-    """Those that a card's compiler accepts, the likely fastest first."""
+    """The routes that compile for a card, with the one that is likely to be fastest first."""
     routes = [WGMMA] if architecture == 90 and kind != ROOTS else []
     return routes + ([MMA, POPC] if architecture >= 80 else [POPC])
 
@@ -73,7 +73,7 @@ class Product(NamedTuple):
 
     @property
     def planes(self) -> int:
-        """In a query of exhaustive search."""
+        """How many planes a query of exhaustive search has."""
         return 3 if self.kind == EXACT else 2
 
     def screen(
@@ -85,7 +85,8 @@ class Product(NamedTuple):
         row_tiles: OnDevice,
         survivors: Survivors,
     ) -> None:
-        """The first `count` of plain `queries`, and any that follow them in the last tile."""
+        """Multiply the first `count` of `queries`, which are in plain rows. The last tile is taken
+        whole, so survivors may name queries beyond `count`."""
         tiles = -(-count // self.lines)
         run = min(MAX_RUN, -(-len(row_tiles) * tiles // survivors.parts))
         operands = (queries, cuts, tiles, row_tiles, len(row_tiles))

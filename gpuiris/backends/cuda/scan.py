@@ -20,10 +20,10 @@ from gpuiris.core.templates import chunks
 EVERY_SHIFT = 0  # in place of a group's size: the `exact` product
 GROUPS = (1, 2, 3, 4)
 MAX_EXACT_BITS = (1 << 16) - 1
-UNLISTED_PAIRS = 1 << 14  # so few are all scored, with no product
+UNLISTED_PAIRS = 1 << 14  # a scan of up to this many pairs scores them all, with no product
 SAMPLED_FROM = 1 << 26  # pairs; a smaller scan does not repay choosing a bound
 SAMPLE_PROBES, SAMPLE_ROWS = 512, 4096
-# Trying a survivor at one shift takes about as long as this many planes of the product.
+# Scoring a survivor at one shift takes about as long as multiplying this many planes of one pair.
 SURVIVOR_PLANES, POPC_SURVIVOR_PLANES = 400, 10
 BLOCKS_PER_PART = 8  # that score the survivors of one block of the product
 
@@ -45,7 +45,8 @@ class Scan:
         self.seed_rows = -(-(self.request.top or 0) // TILE_ROWS) * TILE_ROWS
 
     def queue(self, group: int | None = None) -> Callable[[], Hits]:
-        """Given a `group`, even a small scan uses its product."""
+        """`group` forces a product, even on a small scan: `bound` on groups of so many shifts, or
+        `exact` for `EVERY_SHIFT`."""
         pairs = len(self.request.probes) * sum(map(len, self.blocks))
         wants_all = (
             not self.request.top and self.request.min_keys.max(initial=NO_MIN_KEY) == NO_MIN_KEY
@@ -143,7 +144,8 @@ class Scan:
         )
 
     def _best_group(self, pairs: int) -> int:
-        """The cheapest on a sample: a larger group counts less, but leaves more to score."""
+        """The size of group that is cheapest on a sample. Larger groups need fewer products, but
+        leave more pairs to score."""
         request = self.request
         plain = EVERY_SHIFT if self.geometry.bits <= MAX_EXACT_BITS else 1
         if request.top or pairs < SAMPLED_FROM or not self.blocks[0].lasting:

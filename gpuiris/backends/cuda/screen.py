@@ -71,7 +71,8 @@ class ScreenSearch:
     def _queries(
         self, stage: Stage, lagged: OnDevice, usual_correlation: int, least_valid_bits: int
     ) -> tuple[OnDevice, OnDevice]:
-        """The queries and their cuts. A last tile may start at any probe, so a tile is spare."""
+        """The queries and their cuts, followed by one spare tile. A step may start at any probe,
+        and the product reads whole tiles, so it can read that far past the last query."""
         device, templates, shape = self.device, self.probes.templates, stage.shape
         bits, ones, seen = make_sketches(
             device, templates, shape, stage.shifts, True, self.product.lines

@@ -29,7 +29,7 @@ ROWS, UNSHIFTED = 140, np.zeros(1, np.int64)
 
 
 @dataclass(frozen=True)
-class _Index:
+class _MemoryIndex:
     arrays: dict[str, Array]
 
     def read(self, name: str, rows: Rows = slice(None)) -> Array:
@@ -63,7 +63,7 @@ def _checks(cuda: CudaBackend) -> Iterator[tuple[str, list[Any], list[Any]]]:
         ),
         "weights": random.integers(FULL_WEIGHT // 2, FULL_WEIGHT, ROWS // 4, np.int32),
     }
-    blocks = [Block([MemoryPart(gallery, 5)], index_of=lambda part: _Index(index))]
+    blocks = [Block([MemoryPart(gallery, 5)], index_of=lambda part: _MemoryIndex(index))]
 
     def both(request: Request, search: Callable[[Any], Callable[[], Found]]) -> list[list[Any]]:
         backends: tuple[Backend, ...] = (cuda, reference)

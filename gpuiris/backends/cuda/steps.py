@@ -58,7 +58,7 @@ class Results(NamedTuple):
     step: int
 
 
-# Launches a step on the queue. The flag says that the step has been run before.
+# Launches a step on the queue. The last argument is true if it is run again after an overflow.
 Launch = Callable[[Step, Results, bool], None]
 
 
@@ -102,7 +102,9 @@ class QueuedSteps:
         number, and whatever else the kernel listed."""
         self._device.wait(self._end)
         count, overflowed = min(int(self._count[0]), len(self._entries)), self._tally[1:] != 0
-        entries = self._head[:count] if count <= len(self._head) else self._entries[:count].get()
+        entries = self._head[:count]
+        if count > len(entries):
+            entries = self._device.download(self._entries[:count])
         del self._entries
         if overflowed.any():
             entries = entries[~overflowed[entries[:, 0]]]
@@ -110,7 +112,7 @@ class QueuedSteps:
         columns[1] += np.array([step.block.first for step in self._steps], np.int64)[entries[:, 0]]
         yield columns
         for index in np.flatnonzero(overflowed).tolist():
-            # Among many steps, it may be the others that filled the list.
+            # The steps share one list, so a step may fit once it runs alone. If not, it is halved.
             step = self._steps[index]
             for part in [step] if len(self._steps) > 1 else step.halves(self._whole_rows):
                 yield from QueuedSteps(self._device, [part], again=True, **self._rerun).collect()
