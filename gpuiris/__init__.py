@@ -1,6 +1,7 @@
 """Batch iris identification and de-duplication on GPUs and CPUs."""
 
 from gpuiris.api.admit import admit
+from gpuiris.api.cases import Cases, cases
 from gpuiris.api.compare import compare
 from gpuiris.api.decide import Decided, decide
 from gpuiris.api.dedup import dedup
@@ -31,11 +32,12 @@ from gpuiris.evaluation.forest import Forest
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
 from gpuiris.linkage.admission.admitting import Admission
-from gpuiris.linkage.run import Deduplication
+from gpuiris.linkage.deduplication import Deduplication
 from gpuiris.search.settings import Settings
 
 __all__ = [
     "Admission",
+    "Cases",
     "CustomMethod",
     "Decided",
     "Deduplication",
@@ -49,6 +51,7 @@ __all__ = [
     "Verification",
     "__version__",
     "admit",
+    "cases",
     "compare",
     "decide",
     "dedup",

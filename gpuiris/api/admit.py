@@ -8,6 +8,7 @@ from gpuiris.core.files import PathLike
 from gpuiris.core.provenance import Provenance
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions
+from gpuiris.gallery import Gallery
 from gpuiris.linkage.admission.admitting import Admission, Admitting
 from gpuiris.linkage.run_folder import RunFolder
 from gpuiris.search.settings import Settings
@@ -15,12 +16,13 @@ from gpuiris.search.settings import Settings
 
 @verb
 def admit(
-    gallery: PathLike,
+    gallery: PathLike | Gallery,
     *inputs: Input,
     output: PathLike | None = None,
     labels: PathLike | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
+    allow_erased: bool = False,
     format: str | None = None,
     id_from: str = "stem",
     encoder: str | None = None,
@@ -37,12 +39,13 @@ def admit(
     workers: int | None = None,
     scheduler: str | None = None,
 ) -> Admission:
-    """Search a batch against the gallery and itself, and enrol the people who are new.
+    """Search a batch against the enrolled, the held and itself, and enrol the people who are new.
 
     Each person is `new`, a `duplicate`, for `review`, or for `recapture`. Every eye is also
-    searched upside down and, where the encoder's mirror is known, mirrored. With `dry_run` the
-    gallery does not change. Repeating a batch gives the same decisions and enrols nobody twice,
-    except that it takes account of the marks that `decide` has stored since.
+    searched upside down and, where the encoder's mirror is known, mirrored. The gallery keeps
+    whoever is held back, and searches later applicants against them. With `dry_run` it does not
+    change. An application that comes again gets its standing decision. One whose person has been
+    erased is left out, unless `allow_erased`.
 
     Inputs are given as to `enroll`. The keywords from `method` on are the fields of `Settings`.
     """
@@ -60,7 +63,7 @@ def admit(
         scheduler=scheduler,
     )
     admitting = Admitting(
-        gallery=Path(gallery),
+        gallery=gallery if isinstance(gallery, Gallery) else Path(gallery),
         inputs=inputs,
         reading=InputOptions(
             format, id_from, labels, encoder, skip_bad=True, allow_mismatch=allow_mismatch
@@ -70,5 +73,6 @@ def admit(
         output=None if output is None else RunFolder(Path(output)),
         dry_run=dry_run,
         overwrite=overwrite,
+        allow_erased=allow_erased,
     )
     return admitting.execute()

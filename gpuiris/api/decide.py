@@ -1,18 +1,32 @@
-"""`decide`: keeps reviewers' marks in the gallery."""
+"""`decide`: keeps reviewers' marks in the gallery, and enrols whoever they clear."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from gpuiris.api.verbs import verb
 from gpuiris.core.files import PathLike
 from gpuiris.core.provenance import Provenance
+from gpuiris.core.records import texts
 from gpuiris.core.templates import Array
-from gpuiris.gallery.marks import Mark
-from gpuiris.gallery.writer import writing
+from gpuiris.gallery import Gallery
+from gpuiris.gallery.marks import DIFFERENT, SAME
+from gpuiris.gallery.register import Register
+from gpuiris.gallery.register_tables import State
+from gpuiris.gallery.writer import Writer, writing
+from gpuiris.linkage.admission.matching import ApplicantSearch
+from gpuiris.linkage.admission.settling import judging_setup, settle
 from gpuiris.linkage.groups import Groups
 from gpuiris.linkage.mark_sheets import read_marks
-from gpuiris.linkage.marks import DIFFERENT, DISPUTED, SAME, Verdicts, standing
+from gpuiris.linkage.marked_people import likeness, locate
+from gpuiris.linkage.marks import DISPUTED, Verdicts
+from gpuiris.search.calibration import COPY_SCORE
+from gpuiris.search.presentations import Presenter
+from gpuiris.search.settings import Settings
+from gpuiris.search.setup import Setup
+
+Pairs = list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -20,55 +34,86 @@ class Decided:
     """`taken` marks were stored, and `known` ones were there already.
 
     `skipped` has a note for each row that was left out. `disputed` lists the pairs of subjects on
-    which reviewers now disagree, and `contradicted` those that are marked different although
-    marks of `same` join them through others.
+    which reviewers now disagree, and `contradicted` those that are marked different although they
+    are joined through others. `enrolled` names the applicants who were cleared and enrolled, and
+    `open` counts the applications that are still open.
     """
 
     taken: int
     known: int
     skipped: list[str]
-    disputed: list[tuple[str, str]]
-    contradicted: list[tuple[str, str]]
+    disputed: Pairs
+    contradicted: Pairs
+    enrolled: list[str]
+    open: int
 
 
-def _unknown(marks: list[Mark], stored: list[Mark]) -> list[Mark]:
-    """A row with a time is known if it was ever stored, and one without if it still stands."""
-
-    def content(mark: Mark) -> tuple[object, ...]:
-        return mark.pair, mark.mark, mark.reviewer, mark.time, mark.note
-
-    by_pair = defaultdict(list)
-    for mark in stored:
-        by_pair[mark.pair].append(mark)
-    dated = {content(mark) for mark in stored}
-    stands = {content(mark) for on_pair in by_pair.values() for mark in standing(on_pair)}
-    return [mark for mark in marks if content(mark) not in (dated if mark.time else stands)]
+def _named(register: Register, pairs: Array) -> Pairs:
+    a, b = (texts(register.records.labels(numbers).names) for numbers in pairs)
+    return list(zip(a, b, strict=True))
 
 
-def _open_questions(marks: list[Mark]) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
-    """The disputed pairs and the contradicted ones, by name."""
-    subjects = sorted({subject for mark in marks for subject in mark.pair})
-    verdicts = Verdicts(marks, {subject: number for number, subject in enumerate(subjects)})
+def _open_questions(register: Register) -> tuple[Pairs, Pairs]:
+    """The disputed pairs, and those that other marks contradict."""
+    ends, by_name = locate(register.marks, register)
+    found = np.flatnonzero((ends >= 0).all(axis=0))
+    people, pairs = np.unique(register.people_of(ends[:, found].ravel()), return_inverse=True)
+    marks = [register.marks[index] for index in found]
+    verdicts = Verdicts(marks, pairs.reshape(2, -1), by_name[found])
+    # A mark of `different` that a stronger match has outdated disputes nothing.
+    a, b = verdicts.pairs(DISPUTED)
+    disputes = [verdicts.by_pair[pair].marks[-1] for pair in zip(a, b, strict=True)]
+    scores = likeness([(mark.a, mark.b) for mark in disputes], register)
+    threshold = register.search["threshold"]["value"] if register.search else COPY_SCORE
+    verdicts.weigh(a, b, np.where(scores <= threshold, scores, np.nan), threshold)
     groups, different = Groups(), verdicts.pairs(DIFFERENT)
     groups.link(*verdicts.pairs(SAME))
     contradicted = different[:, groups.of(different[0]) == groups.of(different[1])]
+    return _named(register, people[verdicts.pairs(DISPUTED)]), _named(
+        register, people[contradicted]
+    )
 
-    def named(pairs: Array) -> list[tuple[str, str]]:
-        return [(subjects[a][0], subjects[b][0]) for a, b in pairs.T.tolist()]
 
-    return named(verdicts.pairs(DISPUTED)), named(contradicted)
+def _settle_the_held(writer: Writer, provenance: Provenance) -> Pairs:
+    """Returns the pairs that matches contradict."""
+    register = writer.register
+    held = register.in_state(State.OPEN, State.CLOSED)
+    if not len(held):
+        return []
+
+    def search(applications: Array) -> None:
+        """As the latest applicants were searched."""
+        assert register.search is not None
+        setup = Setup.make(register.gallery, Settings(**register.search["settings"]))
+        presenter = Presenter(register.search.get("mirror"))
+        ApplicantSearch(register, setup, presenter, provenance, writer.scratch).again(applications)
+
+    casefile = settle(register, judging_setup(register), held, held[:0], search)
+    return _named(register, casefile.stored_numbers(casefile.contradicted))
 
 
 @verb
-def decide(gallery: PathLike, *marks: PathLike) -> Decided:
-    """Store these tables of marks, all or none. Every later run and admission honours them."""
+def decide(gallery: PathLike | Gallery, *marks: PathLike) -> Decided:
+    """Store these tables of marks, all or none. Every later run and admission honours them.
+
+    Each held applicant whom nothing holds any longer is searched again, and enrolled if that
+    finds nobody new.
+    """
     provenance = Provenance.of(marks)
-    with writing(Path(gallery)) as writer:
-        assert writer.before is not None
-        stored, read = writer.before.marks(), read_marks(marks, writer.before)
-        new = _unknown(read.marks, stored)
-        if new:
-            writer.set_marks(stored + new)
-            writer.commit("decide", provenance, {"marks": len(new), "skipped": len(read.skipped)})
-    disputed, contradicted = _open_questions(stored + new)
-    return Decided(len(new), len(read.marks) - len(new), read.skipped, disputed, contradicted)
+    with writing(gallery if isinstance(gallery, Gallery) else Path(gallery)) as writer:
+        register = writer.register
+        read = read_marks(marks, register, register.marks)
+        register.marks = register.marks + read.marks
+        by_matches = _settle_the_held(writer, provenance)
+        disputed, by_marks = _open_questions(register)
+        counts = {"marks": len(read.marks), "skipped": len(read.skipped)}
+        writer.commit("decide", provenance, counts | {"enrolled": len(register.enrolling)})
+    return Decided(
+        taken=len(read.marks),
+        known=read.known,
+        skipped=read.skipped,
+        disputed=disputed,
+        contradicted=list({frozenset(pair): pair for pair in by_matches + by_marks}.values()),
+        enrolled=list(dict.fromkeys(texts(register.enrolling.labels.names))),
+        open=len(register.in_state(State.OPEN)),
+    )

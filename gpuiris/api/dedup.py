@@ -7,8 +7,9 @@ from gpuiris.api.verbs import verb
 from gpuiris.core.files import PathLike
 from gpuiris.core.provenance import Provenance
 from gpuiris.gallery import Gallery
+from gpuiris.linkage.deduplication import Deduplication
 from gpuiris.linkage.rule import Rule
-from gpuiris.linkage.run import Deduplication, Run
+from gpuiris.linkage.run import Run
 from gpuiris.linkage.run_folder import RunFolder
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import opened
@@ -22,6 +23,7 @@ def dedup(
     since: PathLike | None = None,
     eyes: str | None = None,
     same_side: bool | None = None,
+    evasion: bool = False,
     resume: bool = False,
     overwrite: bool = False,
     parquet: bool = False,
@@ -44,7 +46,8 @@ def dedup(
     the records enrolled after that run are searched, and the tables cover the whole gallery.
 
     Two subjects are duplicates if "either" of their eyes matches (the default), or only if `eyes`
-    is "both". With `same_side`, a left eye that matches a right one does not count.
+    is "both". With `same_side`, a left eye that matches a right one does not count. With
+    `evasion`, each eye is also searched upside down and mirrored, as `admit` searches it.
 
     The keywords from `method` on are the fields of `Settings`. One that is left out comes from
     the run that is resumed or built on, and else has its default.
@@ -64,7 +67,7 @@ def dedup(
     )
     run = Run(
         settings=settings,
-        rule=Rule(eyes, same_side),
+        rule=Rule(eyes, same_side, evasion=evasion or None),
         gallery=opened(gallery),
         provenance=Provenance.of([since]),
         output=None if output is None else RunFolder(Path(output)),

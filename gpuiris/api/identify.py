@@ -24,7 +24,6 @@ from gpuiris.formats.tables import Table, status_path, table_suffix, table_write
 from gpuiris.gallery import Gallery
 from gpuiris.linkage.doubts import DOUBTS
 from gpuiris.linkage.probe_matches import (
-    WithProbes,
     add_matches,
     doubts_of_hits,
     faults_of,
@@ -137,8 +136,7 @@ def _search(
         setup, hits = found.setup, found.hits
         if intake.sign_is_unknown:
             refuse_inverted(setup, runner, probes.templates, hits)
-        records = WithProbes(setup.gallery, probes.templates, probes.labels)
-        doubts = doubts_of_hits(setup, runner, records, hits)
+        doubts = doubts_of_hits(setup, runner, probes, hits)
     gallery_labels, matching = setup.gallery.labels(hits.gallery), setup.goal.matches(hits)
     subjects = probes.labels.subjects[hits.probe]
     same_subject = (subjects != b"") & (subjects == gallery_labels.subjects)

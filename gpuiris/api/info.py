@@ -6,13 +6,15 @@ from gpuiris.api.verbs import verb
 from gpuiris.core.files import PathLike
 from gpuiris.core.progress import track
 from gpuiris.gallery import Gallery
-from gpuiris.linkage.marks import OPEN
+from gpuiris.gallery.register import Register
+from gpuiris.gallery.register_tables import State
 
 
 @verb
-def info(gallery: PathLike, verify: bool = False) -> dict[str, Any]:
+def info(gallery: PathLike | Gallery, verify: bool = False) -> dict[str, Any]:
     """Describe a gallery; with `verify`, check every checksum first."""
-    opened = Gallery(gallery)
+    register = Register.latest(gallery)
+    opened = register.gallery
     manifest, index_files = opened.manifest, opened.index_files.files()
     if verify:
         with track("Verifying", len(manifest.segments) + len(index_files), "files") as advance:
@@ -24,7 +26,7 @@ def info(gallery: PathLike, verify: bool = False) -> dict[str, Any]:
         "unmasked": sum(
             int((segment.valid_bits == opened.geometry.bits).sum()) for segment in opened.segments()
         ),
-        "marks": sum(mark.mark != OPEN for mark in opened.marks()),
+        "marks": len(register.marks),
         "rows": manifest.rows,
         "columns": manifest.columns,
         "encoder": manifest.encoder,
@@ -33,4 +35,5 @@ def info(gallery: PathLike, verify: bool = False) -> dict[str, Any]:
         "format": manifest.format,
         "generation": manifest.generation,
         "verified": verify,
+        "held": len(register.in_state(State.OPEN, State.CLOSED)),
     }

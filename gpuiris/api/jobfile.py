@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from gpuiris.api.admit import admit
+from gpuiris.api.cases import cases
 from gpuiris.api.decide import decide
 from gpuiris.api.dedup import dedup
 from gpuiris.api.enroll import enroll
@@ -33,8 +34,8 @@ from gpuiris.search.settings import Settings, SettingsKeywords
 VERBS: dict[str, Callable[..., Any]] = {
     verb.__name__: verb
     for verb in (
-        *(admit, decide, dedup, enroll, export, identify, index, info, log, recluster, relabel),
-        *(remove, repair, show, verify),
+        *(admit, cases, decide, dedup, enroll, export, identify, index, info, log, recluster),
+        *(relabel, remove, repair, show, verify),
     )
 }
 PATHS = ("gallery", "output", "since", "run", "labels", "table")
@@ -48,6 +49,7 @@ def _expected(verb: Callable[..., Any]) -> dict[str, Any]:
     hints |= dict.fromkeys(PATHS, str) | dict.fromkeys(PATH_LISTS, list[str] | str)
     if verb is remove:
         hints |= dict.fromkeys(("ids", "subject"), list[str] | str)
+        hints["application"] = list[int] | int
     expected: dict[str, Any] = {}
     for name, parameter in inspect.signature(verb).parameters.items():
         # A job's results are of no use unless they are written.

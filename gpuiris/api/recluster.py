@@ -9,9 +9,11 @@ from gpuiris.core.files import PathLike
 from gpuiris.core.progress import log
 from gpuiris.core.provenance import Provenance
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.register import Register
+from gpuiris.linkage.deduplication import Deduplication
 from gpuiris.linkage.mark_sheets import read_marks
 from gpuiris.linkage.rule import Rule
-from gpuiris.linkage.run import Deduplication, Run
+from gpuiris.linkage.run import Run
 from gpuiris.linkage.run_folder import RunFolder
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import opened
@@ -37,7 +39,7 @@ def recluster(
     """
     snapshot = opened(gallery)
     sheets = [marks] if isinstance(marks, str | os.PathLike) else list(marks or ())
-    read = read_marks(sheets, snapshot)
+    read = read_marks(sheets, Register.latest(snapshot), [])
     for note in read.skipped:
         log.warning(f"Skipped {note}")
     again = Run(

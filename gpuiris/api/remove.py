@@ -1,8 +1,10 @@
 """`remove`: erases records, or whole people."""
 
+import datetime
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,10 @@ from gpuiris.core.records import as_labels, texts
 from gpuiris.core.templates import Array
 from gpuiris.formats.values import read_labels
 from gpuiris.gallery import Gallery
-from gpuiris.gallery.writer import writing
+from gpuiris.gallery.numbering import HELD
+from gpuiris.gallery.register import Register
+from gpuiris.gallery.register_tables import State
+from gpuiris.gallery.writer import Writer, writing
 from gpuiris.linkage.erased import Erased
 from gpuiris.linkage.scrubbing import claim_for_scrubbing, scrub_result
 
@@ -41,14 +46,74 @@ def _former_names(gallery: Gallery, subjects: set[str]) -> set[str]:
     return former - set(texts(in_use))
 
 
-def _unknown(gallery: Gallery, numbers: Array, ids: Array, subjects: Array) -> list[str]:
-    """What was asked for and is nowhere in the gallery. An applicant may be only in the marks."""
-    found = gallery.labels(numbers)
-    marked = as_labels(name for mark in gallery.marks() for name, _ in mark.pair)
-    unknown_subjects = np.setdiff1d(subjects, np.concatenate([found.names, marked]))
-    return [f"record {name!r}" for name in texts(np.setdiff1d(ids, found.ids))] + [
-        f"subject {name!r}" for name in texts(unknown_subjects)
+def _day(date: datetime.date | str) -> int:
+    """In seconds. A date or a time without a zone is in UTC, as the register's are."""
+    try:
+        moment = datetime.datetime.fromisoformat(str(date))
+    except ValueError:
+        raise InputError(f"--held-before takes a date such as 2027-01-31, not {date!r}.") from None
+    return int(moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp())
+
+
+@dataclass(frozen=True)
+class _Asked:
+    """What a command names: enrolled `records`, and the enrolled and held records of `people`; and
+    the held applications that are only `given_up`. `unknown` describes what it names in vain."""
+
+    records: Array
+    people: Array
+    given_up: Array
+    unknown: list[str]
+
+
+def _find(
+    register: Register, ids: Array, subjects: Array, applications: Array, before: int | None
+) -> _Asked:
+    gallery, held = register.gallery, register.in_state(State.OPEN, State.CLOSED)
+    records = gallery.find("ids", ids)
+    # Part of an application would pass for the whole, so its id stands for all of it.
+    by_id = register.find_held("ids", np.setdiff1d(ids, gallery.ids(records)))
+    people = np.append(gallery.records_of(subjects), register.find_held("names", subjects))
+    given_up = [register.application_of(by_id), np.intersect1d(applications, held)]
+    if before is not None:
+        given_up.append(held[register.applications.time[held] < before])
+    found = register.records.labels(np.concatenate([records, by_id, people]))
+    # A subject whose records have all been removed by id may still have marks.
+    marked = as_labels(end.name for mark in register.marks for end in (mark.a, mark.b))
+    unknown = [f"record {name!r}" for name in texts(np.setdiff1d(ids, found.ids))]
+    unknown_subjects = np.setdiff1d(subjects, np.append(found.names, marked))
+    unknown += [f"subject {name!r}" for name in texts(unknown_subjects)]
+    unknown += [f"held application {number}" for number in np.setdiff1d(applications, held)]
+    return _Asked(records, people, np.unique(np.concatenate(given_up)), unknown)
+
+
+def _erase(writer: Writer, asked: _Asked, ids: Array, subjects: Array) -> tuple[int, Erased]:
+    """Returns how many records go, and the names to take out of results."""
+    register = writer.register
+    gallery, people = register.gallery, asked.people
+    enrolled = np.union1d(asked.records, people[people < HELD])
+    held = np.union1d(people[people >= HELD], register.captures_of(asked.given_up))
+    gone = register.records.labels(np.append(enrolled, held))
+    applicants = set(texts(register.records.labels(held).names))
+    register.erase(np.unique(register.application_of(people)), people[people < HELD], True)
+    register.erase(asked.given_up, enrolled[:0], False)
+    writer.remove(enrolled, _heirs(gallery, enrolled))
+
+    # Someone else may have the name or an id of an applicant.
+    in_use = [
+        np.append(gallery.find(column, wanted), register.find_held(column, wanted))
+        for column, wanted in (("names", as_labels(applicants)), ("ids", gone.ids[len(enrolled) :]))
     ]
+    staying = register.records.labels(np.setdiff1d(np.concatenate(in_use), enrolled))
+    names = set(texts(subjects)) | (applicants - set(texts(staying.names)))
+    names |= _former_names(gallery, names)
+    erased_ids = set(texts(ids)) | (set(texts(gone.ids)) - set(texts(staying.ids)))
+    if len(gone) or (not asked.unknown and len(subjects)):
+        writer.forget(erased_ids, names, whole_people=bool(len(subjects) or len(held)))
+        counts = {"removed": len(gone), "people": len(subjects) + len(asked.given_up)}
+        writer.commit("remove", counts=counts)
+    unnamed = set(texts(gone.ids[gone.subjects == b""])) & erased_ids
+    return len(gone), Erased(frozenset(erased_ids), frozenset(names | unnamed))
 
 
 @verb
@@ -57,41 +122,35 @@ def remove(
     ids: Names = (),
     *,
     subject: Names = (),
+    application: int | Iterable[int] = (),
+    held_before: datetime.date | str | None = None,
     scrub: PathLike | Iterable[PathLike] = (),
 ) -> int:
     """Erase records from the gallery and its indexes, all or none; return how many.
 
     `ids` names records. Their subjects keep their marks, since they may be captured again.
-    `subject` names one or more people, whose records, marks and names in the journal all go.
+    `subject` names one or more people, whose records, applications, marks and names in the journal
+    all go. `application` names held applications by number, and `held_before` those that were made
+    before that date.
 
-    `scrub` names results to take them out of too: the folders of `dedup`, `recluster` and `admit`,
-    and the hits of `identify`. It can be given later, for people who have already been erased.
+    `scrub` names results to take them out of too: the folders of `dedup`, `recluster`, `admit` and
+    `cases`, and the hits of `identify`. It can be given later, for people who have been erased.
     """
-    record_ids, people = _labels(ids), _labels(subject)
+    record_ids, subjects = _labels(ids), _labels(subject)
+    numbers = np.unique(
+        np.array(application if isinstance(application, int) else [*application], int)
+    )
+    before = None if held_before is None else _day(held_before)
     results = [Path(path) for path in ([scrub] if isinstance(scrub, str | os.PathLike) else scrub)]
     with writing(Path(gallery)) as writer, ExitStack() as claims:
-        before = writer.before
-        assert before is not None
         for path in dict.fromkeys(path.resolve() for path in results):
-            claims.enter_context(claim_for_scrubbing(path, before))
-        numbers = np.union1d(before.find("ids", record_ids), before.records_of(people))
-        unknown = _unknown(before, numbers, record_ids, people)
-        if unknown and not (results and len(unknown) == len(record_ids) + len(people)):
-            raise InputError(f"{gallery} has no {unknown[0]}; nothing was removed.")
-
-        gone = before.labels(numbers)
-        erased_ids = {*texts(record_ids), *texts(gone.ids)}
-        names = set(texts(people))
-        names |= _former_names(before, names)
-        if unknown:
+            claims.enter_context(claim_for_scrubbing(path, writer.register.gallery))
+        asked = _find(writer.register, record_ids, subjects, numbers, before)
+        if unknown := asked.unknown:
+            if not results or len(unknown) < len(record_ids) + len(subjects) + len(numbers):
+                raise InputError(f"{gallery} has no {unknown[0]}; nothing was removed.")
             log.warning(f"{gallery} has no {unknown[0]}, so only the results are scrubbed.")
-        else:
-            writer.remove(numbers, _heirs(before, numbers))
-            # An applicant with no subject is marked by id.
-            writer.forget(erased_ids | (names - set(texts(gone.subjects))), names)
-            writer.commit("remove", counts={"removed": len(numbers), "people": len(people)})
-        unnamed = texts(gone.ids[gone.subjects == b""])
-        erased = Erased(frozenset(erased_ids), frozenset([*names, *unnamed]))
+        count, erased = _erase(writer, asked, record_ids, subjects)
         for path in results:
             scrub_result(path, Gallery(gallery), erased)
-    return len(numbers)
+    return count

@@ -3,36 +3,45 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpuiris.api.verbs import verb
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
 from gpuiris.core.records import as_labels
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.register import Register
 from gpuiris.linkage import subject_file
 from gpuiris.linkage.run_folder import RunFolder
-from gpuiris.search.setup import opened
 
 
 @verb
 def show(
     gallery: PathLike | Gallery, subject: str | int, *, run: PathLike | None = None
 ) -> dict[str, Any]:
-    """A subject's `records`, their `history` and the `marks` on them.
+    """A subject's enrolled `records`, their `history` and the `marks` on them; the `held` captures
+    and the `applications` under that name; and the `attempts` of other applicants who matched.
 
     With `run`, the folder of a `dedup`, `recluster` or `admit`, also that run's decision, its
-    evidence and its settings. An applicant who was never enrolled is found there.
+    evidence and its settings.
     """
-    snapshot, name = opened(gallery), str(subject)
-    numbers = snapshot.records_of(as_labels([name]))
-    marks = subject_file.marks_on(snapshot, name)
+    register, name = Register.latest(gallery), str(subject)
+    snapshot = register.gallery
+    enrolled = snapshot.records_of(as_labels([name]))
+    held = register.find_held("names", as_labels([name]))
+    numbers = np.append(enrolled, held)
+    marks = subject_file.marks_on(register, numbers, name)
     found = None if run is None else subject_file.found_by(RunFolder(Path(run)), snapshot, name)
     if not (len(numbers) or marks or (found and (found["decision"] or found["duplicates"]))):
-        hint = "" if run else " For an applicant, give the folder of `admit` as --run."
-        raise InputError(f"{snapshot.path} has no subject {name!r}.{hint}")
+        raise InputError(f"{snapshot.path} has no subject {name!r}.")
+    applications, attempts = subject_file.applications_of(register, numbers)
     return {
         "subject": name,
-        "records": subject_file.records_of(snapshot, numbers),
-        "history": subject_file.history_of(snapshot, numbers),
+        "records": subject_file.records_of(snapshot, enrolled),
+        "history": subject_file.history_of(snapshot, enrolled),
         "marks": marks,
         "run": found,
+        "held": subject_file.records_of(register.records, held),
+        "applications": applications,
+        "attempts": attempts,
     }

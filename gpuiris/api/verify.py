@@ -85,8 +85,7 @@ def _verified(setup: Setup, numbers: Array, probes: Probes, intake: Intake) -> V
     hits = setup.backend.score_pairs(probes.templates, enrolled, every_pair, goal.scoring, min_keys)
     hits = hits.renumbered(gallery=numbers)
     hits = hits[np.argsort(-hits.rank_key(goal.scoring), kind="stable")]
-    records = probe_matches.WithProbes(gallery, probes.templates, probes.labels)
-    doubts, matching = probe_matches.doubts_of_hits(setup, None, records, hits), goal.matches(hits)
+    doubts, matching = probe_matches.doubts_of_hits(setup, None, probes, hits), goal.matches(hits)
     pairs = Table(
         probe_id=probes.labels.ids[hits.probe],
         gallery_id=gallery.ids(hits.gallery),

@@ -26,6 +26,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     ],
     "Running a registry": [
         registry_commands.admit,
+        registry_commands.cases,
         registry_commands.decide,
         registry_commands.verify,
         registry_commands.relabel,

@@ -59,14 +59,28 @@ def remove(
     subject: Annotated[
         list[str] | None, Option(help="Erase this person whole, marks and all; may be repeated.")
     ] = None,
+    application: Annotated[
+        list[int] | None, Option(help="Erase this held application; may be repeated.")
+    ] = None,
+    held_before: Annotated[
+        str | None, Option(metavar="DATE", help="Erase the held applications that are older.")
+    ] = None,
     scrub: Annotated[
         list[Path] | None, Option(help="Erase them from this run too; may be repeated.")
     ] = None,
 ) -> None:
     """Erase records or people from a gallery and its indexes, all or nothing."""
-    if not ids and not subject:
-        raise typer.BadParameter("Give the ids of records, or --subject.")
-    reports.removal(gpuiris.remove(gallery, ids or (), subject=subject or (), scrub=scrub or ()))
+    if not (ids or subject or application or held_before):
+        raise typer.BadParameter("Give records' ids, --subject, --application or --held-before.")
+    removed = gpuiris.remove(
+        gallery,
+        ids or (),
+        subject=subject or (),
+        application=application or (),
+        held_before=held_before,
+        scrub=scrub or (),
+    )
+    reports.removal(removed)
 
 
 def export(

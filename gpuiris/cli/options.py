@@ -30,6 +30,9 @@ IdFrom = Annotated[str, Option(help="A file's id is its 'stem' or its 'path'.")]
 Labels = Annotated[Path | None, Option(help="A CSV table of id, subject and eye.")]
 Encoder = Annotated[str | None, Option(help="The encoder's name, in place of the input's.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="List blank codes and empty masks, and go on.")]
+AllowErased = Annotated[
+    bool, Option("--allow-erased", help="Take the captures of a person who has been erased.")
+]
 AllowMismatch = Annotated[
     bool, Option("--allow-mismatch", help="Accept templates that look like another encoder's.")
 ]

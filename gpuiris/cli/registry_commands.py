@@ -22,6 +22,7 @@ def admit(
     labels: shared.Labels = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Decide, but enrol nobody.")] = False,
     overwrite: shared.Overwrite = False,
+    allow_erased: shared.AllowErased = False,
     format: shared.Format = None,
     id_from: shared.IdFrom = "stem",
     encoder: shared.Encoder = None,
@@ -46,6 +47,7 @@ def admit(
         labels=labels,
         dry_run=dry_run,
         overwrite=overwrite,
+        allow_erased=allow_erased,
         format=format,
         id_from=id_from,
         encoder=encoder,
@@ -66,12 +68,22 @@ def admit(
     print(f"See {output / 'decisions.csv'} and {output / 'review.html'}.")
 
 
+def cases(
+    gallery: shared.GalleryPath, output: shared.RunPath, overwrite: shared.Overwrite = False
+) -> None:
+    """List every open application, of any night, with pages to review them on."""
+    registry_reports.cases(gpuiris.cases(gallery, output, overwrite=overwrite))
+    print(f"See {output / 'cases.csv'} and {output / 'review.html'}.")
+
+
 def decide(
     gallery: shared.GalleryPath,
-    marks: Annotated[list[Path], Argument(help="Tables that the review pages saved.")],
+    marks: Annotated[
+        list[Path] | None, Argument(help="Tables that the review pages saved.")
+    ] = None,
 ) -> None:
-    """Store reviewers' marks in the gallery, so that every later run honours them."""
-    registry_reports.decided(gpuiris.decide(gallery, *marks))
+    """Store reviewers' marks in the gallery, and enrol the applicants whom they clear."""
+    registry_reports.decided(gpuiris.decide(gallery, *marks or ()))
 
 
 def verify(
@@ -122,7 +134,7 @@ def show(
     run: Annotated[Path | None, Option(help="The folder of a dedup or an admit.")] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """A subject's records, history and marks, and why a run flagged them."""
+    """A subject's records, applications, history and marks, and why a run flagged them."""
     report = reports.as_json if as_json else registry_reports.subject
     report(gpuiris.show(gallery, subject, run=run))
 

@@ -28,15 +28,24 @@ def admission(result: gpuiris.Admission) -> None:
     print(f"Enrolled {counts['enrolled']:,} templates.{dry_run}")
 
 
+def cases(result: gpuiris.Cases) -> None:
+    counts = result.summary["counts"]
+    decided = (f"{counts[name]:,} {name}" for name in ("duplicate", "review", "recapture"))
+    print(f"{counts['applicants']:,} open applications: {', '.join(decided)}.")
+
+
 def decided(result: gpuiris.Decided) -> None:
     _listed("Skipped", result.skipped)
     known = f"; {result.known:,} were stored already" if result.known else ""
     print(f"Took {result.taken:,} marks{known}.")
     _listed("Disputed, and still open:", [f"{a!r} and {b!r}" for a, b in result.disputed])
     _listed(
-        "Marked different, but joined by marks of same:",
+        "Marked different, but joined through others:",
         [f"{a!r} and {b!r}" for a, b in result.contradicted],
     )
+    _listed("Cleared and enrolled:", [repr(name) for name in result.enrolled])
+    if result.open:
+        print(f"{result.open:,} applications are still open; `gpuiris cases` lists them.")
 
 
 def verification(result: gpuiris.Verification) -> None:
@@ -82,21 +91,35 @@ def _pair(row: dict[str, Any]) -> str:
     return text
 
 
+def _decision(row: dict[str, Any]) -> str:
+    score = "" if row["score"] is None else f", score {row['score']:.6f}"
+    candidate = f" ({row['candidate']!r}{score})" if row["candidate"] else ""
+    reason = f": {row['reason']}" if row["reason"] else ""
+    return f"{row['decision']}{candidate}{reason}"
+
+
+def _application(each: dict[str, Any]) -> str:
+    text = f"{each['application']}, of {each['subject']!r} at {each['applied']}, is {each['state']}"
+    if each["state"] != "superseded":
+        text += f"; {_decision(each)}"
+    earlier = (f"\n    {_change(ruling)}: {_decision(ruling)}" for ruling in each["history"])
+    return text + "".join(earlier)
+
+
 def _run(run: dict[str, Any]) -> None:
     made = f", made {run['time']} by {run['user']}" if run.get("time") else ""
     settings = run["settings"]
+    source = f" ({run['threshold_source']})" if "threshold_source" in run else ""
     print(f"Run {run['path']}{made}, with gpuiris {run['version']}:")
     print(
-        f"  Method {run['method']}, {settings['score']} score, shifts of up to "
-        f"{settings['max_shift']}, threshold {run['threshold']} ({run['threshold_source']})."
+        f"  Method {settings['method']}, {settings['score']} score, shifts of up to "
+        f"{settings['max_shift']}, threshold {run['threshold']}{source}."
     )
     if "eyes" in run:
         sides = "on the same side" if run["same_side"] else "on any side"
         print(f"  Rule: a match of {run['eyes']} of the eyes, {sides}.")
     if decision := run["decision"]:
-        candidate = f" ({decision['candidate']!r})" if decision["candidate"] else ""
-        reason = f": {decision['reason']}" if decision["reason"] else ""
-        print(f"  Decision: {decision['decision']}{candidate}{reason}.")
+        print(f"  Decision: {_decision(decision)}.")
     if run["cluster"]:
         print(f"  In cluster {run['cluster']}.")
     _listed("  Duplicate:", [_pair(row) for row in run["duplicates"]])
@@ -111,6 +134,10 @@ def subject(shown: dict[str, Any]) -> None:
     for record in shown["records"]:
         eye = record["eye"] or "unknown"
         print(f"  {record['id']!r}: eye {eye}, {record['valid_bits']:,} valid bits")
+    if shown["held"]:
+        print(f"Held under this name: {', '.join(repr(each['id']) for each in shown['held'])}.")
+    _listed("Application", [_application(each) for each in shown["applications"]])
+    _listed("Matched by application", [_application(each) for each in shown["attempts"]])
     if shown["history"]:
         print("History:")
     for entry in shown["history"]:
@@ -128,6 +155,7 @@ def subject(shown: dict[str, Any]) -> None:
 # What each step of a job prints.
 BY_COMMAND: dict[str, Callable[[Any], None]] = {
     "admit": admission,
+    "cases": cases,
     "decide": decided,
     "dedup": reports.deduplication,
     "enroll": reports.enrolment,

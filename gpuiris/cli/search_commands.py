@@ -80,6 +80,9 @@ def dedup(
     ] = None,
     eyes: shared.Eyes = None,
     same_side: shared.SameSide = None,
+    evasion: Annotated[
+        bool, Option("--evasion", help="Search each eye upside down and mirrored too.")
+    ] = False,
     parquet: shared.Parquet = False,
     overwrite: shared.Overwrite = False,
     resume: shared.Resume = False,
@@ -102,6 +105,7 @@ def dedup(
         since=since,
         eyes=eyes,
         same_side=same_side,
+        evasion=evasion,
         parquet=parquet,
         overwrite=overwrite,
         resume=resume,

@@ -64,6 +64,15 @@ class Labels:
         """Each record's subject. A record with none is a subject of its own, named by its id."""
         return np.where(self.subjects != b"", self.subjects, self.ids)
 
+    def first_of_subject(self) -> Array:
+        """For each record, the row of its subject's first. A record with no subject is its own,
+        even if another's subject is spelled like its id."""
+        rows = np.arange(len(self))
+        named = np.flatnonzero(self.subjects != b"")
+        _, firsts, subject = np.unique(self.subjects[named], return_index=True, return_inverse=True)
+        rows[named] = named[firsts][subject]
+        return rows
+
 
 @dataclass(frozen=True)
 class Records:

@@ -55,6 +55,9 @@ class Table:
         for row in zip(*(column.tolist() for column in self.columns.values()), strict=True):
             yield dict(zip(self.columns, row, strict=True))
 
+    def where(self, rows: Array) -> Table:
+        return Table(**{name: column[rows] for name, column in self.columns.items()})
+
     def to_arrow(self) -> Any:
         arrow = require("pyarrow", "parquet")
         return arrow.table(
@@ -131,8 +134,3 @@ def table_suffix(path: Path) -> str:
 def status_path(hits: Path) -> Path:
     """Where the statuses stand that go with a table of hits."""
     return hits.with_name(f"{hits.stem}.status{table_suffix(hits)}")
-
-
-def rows_of(table: Table, rows: Array, without: tuple[str, ...] = ()) -> Table:
-    """These rows of a table, less the columns in `without`."""
-    return Table(**{name: table[name][rows] for name in table.columns if name not in without})

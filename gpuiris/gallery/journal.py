@@ -18,9 +18,10 @@ class Entry:
 
     `token` is random, and stands in each segment that the change wrote. `enrolled` is the first
     number and the one after the last. Each of `removed` has one of `heirs`: another record of its
-    subject, or -1. `erasure` is set where whole people were removed. `relabelled` has a record's
-    number, and its subject and eye before the change. `renamed` has the new name of each subject
-    whose records were all relabelled alike. `admission` is what `admit` needs to repeat itself.
+    subject, or -1. A held capture is removed too when it is enrolled or superseded. `erasure` is
+    set where whole people were removed. `relabelled` has a record's number, and its subject and
+    eye before the change. `renamed` has the new name of each subject whose records were all
+    relabelled alike. `admission` has the numbers that a batch's records got in place of ids.
     """
 
     generation: int

@@ -13,12 +13,16 @@ from gpuiris.core.files import write_json
 from gpuiris.core.templates import Geometry
 from gpuiris.gallery.store import fingerprint
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 RESTORE = "Restore that file from a backup."
 
 MAX_SEGMENT_ROWS = 1 << 16
 MAX_SEGMENT_BYTES = 1 << 28
+MAX_HELD_SEGMENT_ROWS = 1 << 13  # held records often leave, and each time their file is rewritten
+
+# The two series of segments. Their files' names start with these words.
+ENROLLED_SERIES, HELD_SERIES = "segment", "held"
 
 # Names one enrolment: the count of enrolment numbers after it, and a random token.
 Stamp: TypeAlias = tuple[int, str]
@@ -37,10 +41,11 @@ class SegmentEntry:
     digest: str
     rows: int
     live: int
+    series: str = ENROLLED_SERIES
 
     @property
     def file(self) -> str:
-        return f"segment-{self.digest}.h5"
+        return f"{self.series}-{self.digest}.h5"
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,10 @@ class Manifest:
     """Segment i holds the enrolment numbers from i * segment_rows on, without gaps.
 
     `generation` counts the changes. `history` has a stamp for each enrolment, which tells a
-    gallery from a copy that has since been given other records. `journal` and `marks` are the
-    names of those files. Format 1 has neither, and is otherwise the same as format 2.
+    gallery from a copy that has since been given other records. `journal`, `marks` and `register`
+    are the names of those files, and `held` has the segments of held applicants' captures.
+    `compared` is how many records the latest applicants were compared with, less those removed
+    since. Earlier formats lack some of these fields, and are otherwise the same.
     """
 
     generation: int = 0
@@ -61,7 +68,17 @@ class Manifest:
     history: tuple[Stamp, ...] = ()
     journal: str | None = None
     marks: str | None = None
+    held: tuple[SegmentEntry, ...] = ()
+    register: tuple[str, ...] = ()
+    compared: int = 0
     format: int = FORMAT
+
+    @property
+    def held_segment_rows(self) -> int:
+        return min(self.segment_rows, MAX_HELD_SEGMENT_ROWS)
+
+    def series(self, name: str) -> tuple[SegmentEntry, ...]:
+        return self.held if name == HELD_SERIES else self.segments
 
     @cached_property
     def end(self) -> int:
@@ -76,7 +93,8 @@ class Manifest:
     def files(self) -> frozenset[str]:
         """The names of all the files that make up the gallery, but for the manifest itself."""
         documents = (name for name in (self.journal, self.marks) if name)
-        return frozenset([*(entry.file for entry in self.segments), *documents])
+        segments = (entry.file for entry in (*self.segments, *self.held))
+        return frozenset([*segments, *documents, *self.register])
 
     @cached_property
     def content(self) -> str:
@@ -91,17 +109,20 @@ class Manifest:
         """The names of each segment, of the first 1, 2, 4, ... together, and of the whole."""
         powers = range(len(self.segments).bit_length())
         leading = (self.content_of_first(1 << power) for power in powers)
-        return frozenset([self.content, *leading, *(entry.digest for entry in self.segments)])
+        segments = (entry.digest for entry in (*self.segments, *self.held))
+        return frozenset([self.content, *leading, *segments])
 
     def to_json(self) -> dict[str, Any]:
         stored = {field.name: getattr(self, field.name) for field in fields(self)}
-        return stored | {"segments": [vars(entry) for entry in self.segments]}
+        return stored | {name: list(map(vars, stored[name])) for name in ("segments", "held")}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Manifest:
         return replace(
             cls(**stored),
             segments=tuple(SegmentEntry(**entry) for entry in stored["segments"]),
+            held=tuple(SegmentEntry(**entry) for entry in stored.get("held", ())),
+            register=tuple(stored.get("register", ())),
             history=tuple(map(tuple, stored["history"])),
         )
 

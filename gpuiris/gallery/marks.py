@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpuiris.core.erasure import Redactor
 
+SAME, DIFFERENT, UNSURE, UNDO, RESET = MARKS = ("same", "different", "unsure", "undo", "reset")
+MARKED_RECORDS = 8  # of each subject, that a mark refers to
+
 
 class MarkedSubject(NamedTuple):
-    """A subject's name; or, if `by_id`, the id of a record that has no subject.
+    """One of the two people whom a mark is about, known by the `numbers` of their records.
 
-    Marks go by name, so they outlast the removal of any or all of the subject's records. `number`
-    is one of those records when the mark was last used. The journal tells from it whether the
-    person has been erased.
+    `name` is their subject when they were marked, and is empty if they had none. It counts only
+    where those records have been divided between subjects, or have all been removed by id.
     """
 
+    numbers: tuple[int, ...]
     name: str
-    by_id: bool
-    number: int
 
 
 @dataclass(frozen=True)
 class Mark:
-    """`time` is the reviewer's own. `received` is when a command read the mark, in nanoseconds."""
+    """`time` is the reviewer's own. `received` is when a command read the mark, in nanoseconds,
+    from the `line` of its `table`-th table.
+
+    `seen` is the evidence that the reviewer had: the normalised scores of the best matching eyes
+    and of the other eyes. Formats 1 and 2 did not keep it.
+    """
 
     a: MarkedSubject
     b: MarkedSubject
@@ -33,39 +39,36 @@ class Mark:
     time: str = ""
     note: str = ""
     received: int = 0
-
-    @property
-    def pair(self) -> frozenset[tuple[str, bool]]:
-        return frozenset((subject.name, subject.by_id) for subject in (self.a, self.b))
+    table: int = 0
+    line: int = 0
+    seen: tuple[float, float] | None = None
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Mark:
-        subjects: dict[str, Any] = {side: MarkedSubject(*stored[side]) for side in "ab"}
-        return cls(**stored | subjects)
+    def from_json(cls, stored: Mapping[str, Any]) -> Mark:
+        a, b = (MarkedSubject(tuple(stored[side][0]), stored[side][1]) for side in "ab")
+        return cls(**{**stored, "a": a, "b": b, "seen": stored["seen"] and tuple(stored["seen"])})
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))
 
 
 def marks_without(
-    marks: Iterable[Mark], subjects: set[str], ids: set[str], redactor: Redactor
+    marks: Iterable[Mark],
+    erased: Container[int],
+    heirs: Mapping[int, int],
+    names: Container[str],
+    redactor: Redactor,
 ) -> list[Mark]:
-    """Less the marks on erased subjects and records, and with their names out of the notes."""
+    """Less the marks on the people who had the `erased` numbers or one of the erased `names`,
+    and with nothing of them in the other marks. `heirs` is as in the journal."""
 
-    def erased(subject: MarkedSubject) -> bool:
-        return subject.name in (ids if subject.by_id else subjects)
+    def remaining(subject: MarkedSubject) -> MarkedSubject | None:
+        numbers = tuple(number for number in subject.numbers if number not in erased)
+        name = "" if subject.name in names else subject.name
+        has_records = any(heirs.get(number, number) >= 0 for number in numbers)
+        return MarkedSubject(numbers, name) if has_records or (numbers and name) else None
 
+    ends = ((mark, remaining(mark.a), remaining(mark.b)) for mark in marks)
     return [
-        replace(mark, note=redactor.redact(mark.note))
-        for mark in marks
-        if not erased(mark.a) and not erased(mark.b)
+        replace(mark, a=a, b=b, note=redactor.redact(mark.note)) for mark, a, b in ends if a and b
     ]
-
-
-def marks_renamed(marks: Iterable[Mark], new_names: Mapping[str, str]) -> list[Mark]:
-    def renamed(subject: MarkedSubject) -> MarkedSubject:
-        if subject.by_id or subject.name not in new_names:
-            return subject
-        return subject._replace(name=new_names[subject.name])
-
-    return [replace(mark, a=renamed(mark.a), b=renamed(mark.b)) for mark in marks]

@@ -20,6 +20,8 @@ from gpuiris.gallery.index_files import ANY_CONTENT
 from gpuiris.gallery.journal import Journal
 from gpuiris.gallery.manifest import Manifest, SegmentEntry, Stamp, not_a_gallery
 from gpuiris.gallery.marks import Mark
+from gpuiris.gallery.named_marks import read_named_marks
+from gpuiris.gallery.register_tables import open_files
 from gpuiris.gallery.segment import OpenFiles, Segment
 from gpuiris.gallery.staging import current_manifest
 from gpuiris.gallery.store import fingerprint
@@ -62,6 +64,12 @@ class Gallery:
 
     def __len__(self) -> int:
         return self.manifest.live
+
+    @property
+    def population(self) -> int:
+        """The number of records that a threshold is derived for. It counts those of the latest
+        applicants, so that their admission and the same night's de-duplication agree."""
+        return max(len(self), self.manifest.compared)
 
     # Other snapshots. They share this one's open files.
 
@@ -126,6 +134,13 @@ class Gallery:
         entries = self.manifest.segments[: 1 << full.bit_length() - 1]
         return self._snapshot(replace(self.manifest, segments=entries))
 
+    def held(self) -> Gallery:
+        """The held applicants' captures, numbered from 0. They can be read, and searched in this
+        process. It has no other snapshots."""
+        manifest = self.manifest
+        held = replace(manifest, segments=manifest.held, segment_rows=manifest.held_segment_rows)
+        return Gallery(self.path, held, self._files)
+
     # Records
 
     def segment(self, position: int) -> Segment:
@@ -177,7 +192,7 @@ class Gallery:
         return self.segment(position).records()
 
     def find(self, column: str, wanted: Array) -> Array:
-        """The numbers, in order, of the records whose "ids" or "subjects" are among `wanted`."""
+        """The numbers, in order, of the records whose label in `column` is among `wanted`."""
         ordered = np.unique(wanted[wanted != b""])
         found = [np.empty(0, np.int64)]
         for segment in self.segments() if len(ordered) else ():
@@ -256,7 +271,10 @@ class Gallery:
         return self._current_document("journal", lambda path: Journal.read(path)[0]) or Journal()
 
     def marks(self) -> list[Mark]:
-        return list(map(Mark.from_json, self._current_document("marks", read_document) or ()))
+        stored = self._current_document("marks", read_document)
+        if isinstance(stored, list):
+            return read_named_marks(stored, self.latest()).marks
+        return [Mark.from_json(mark) for mark in stored["marks"]] if stored else []
 
     def verify(self, advance: Callable[[int], None]) -> None:
         """Check every checksum. `advance` is told of each segment and index file."""
@@ -265,6 +283,10 @@ class Gallery:
         for segment in self.segments():
             segment.records()
             advance(1)
+        for segment in self.held().segments():
+            segment.records()
+        for file in open_files(self.path, self.manifest.register):
+            file.verify()
         for path in self.index_files.files():
             if opened := self.index_files.load(path):
                 opened.verify()

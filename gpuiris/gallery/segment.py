@@ -13,14 +13,16 @@ from gpuiris.core.missing import without_missing
 from gpuiris.core.records import Labels, Records
 from gpuiris.core.templates import Array, Rows, Templates
 from gpuiris.gallery.index_files import IndexFiles
-from gpuiris.gallery.manifest import RESTORE, Manifest, SegmentEntry
+from gpuiris.gallery.manifest import ENROLLED_SERIES, RESTORE, Manifest, SegmentEntry
 from gpuiris.gallery.store import Store, fingerprint
 from gpuiris.gallery.stored_file import StoredFile
 
 Result = TypeVar("Result")
 
 
-def write_segment(folder: Path, first: int, records: Records, origin: Any) -> SegmentEntry:
+def write_segment(
+    folder: Path, first: int, records: Records, origin: Any, series: str = ENROLLED_SERIES
+) -> SegmentEntry:
     """`first` is the first record's enrolment number. `origin` names the change that writes."""
     templates, labels = records.templates, records.labels
     arrays = {
@@ -32,7 +34,8 @@ def write_segment(folder: Path, first: int, records: Records, origin: Any) -> Se
         "eyes": labels.eyes,
     }
     store = Store(arrays, {"first_number": first, "columns": templates.columns})
-    entry = SegmentEntry(store.digest, len(records), int(np.count_nonzero(labels.ids != b"")))
+    live = int(np.count_nonzero(labels.ids != b""))
+    entry = SegmentEntry(store.digest, len(records), live, series)
     store.write(folder / entry.file, origin)
     return entry
 
@@ -109,9 +112,10 @@ class Segment:
 
     def _successor(self, entry: SegmentEntry) -> SegmentEntry:
         latest, history = Manifest.read(self._files.folder), self._manifest.history
-        if latest.history[: len(history)] != history or latest.segments[self._position] == entry:
+        segments = latest.series(entry.series)
+        if latest.history[: len(history)] != history or segments[self._position] == entry:
             raise DamagedFileError(f"{self._files.folder / entry.file} is missing. {RESTORE}")
-        return latest.segments[self._position]
+        return segments[self._position]
 
     def _column(self, store: Store, name: str, rows: Rows = slice(None)) -> Array:
         array = store.read(name, rows)

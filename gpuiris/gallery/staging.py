@@ -28,11 +28,11 @@ from gpuiris.gallery.manifest import MANIFEST, Manifest, repair_advice
 
 STAGING = "staging"
 CHANGE = "change.json"
-CONTENT_FILES = ("segment-*.h5", "journal-*.json", "marks-*.json")
+CONTENT_FILES = ("segment-*.h5", "held-*.h5", "register-*.h5", "journal-*.json", "marks-*.json")
 
 
 def content_files(folder: Path) -> frozenset[str]:
-    """The names of the segments, journals and marks that lie in `folder`."""
+    """The names of the segments, registers, journals and marks that lie in `folder`."""
     try:
         names = os.listdir(folder)  # noqa: PTH208 - several times faster on 50,000 files
     except (FileNotFoundError, NotADirectoryError):

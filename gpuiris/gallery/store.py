@@ -53,6 +53,10 @@ class Store:
         """The whole array, of which only `rows` may be used."""
         return self._arrays[name]
 
+    def verify(self) -> None:
+        for name in self._arrays:
+            self.read(name)
+
     def write(self, path: Path, origin: Any = None) -> None:
         """`origin` is a JSON value that says who wrote the file. The digest does not cover it."""
         datasets = dict(self._arrays)

@@ -183,7 +183,3 @@ class OpenFile(Store):
                 raise self._file.damaged(f"'{name}' fails its checksum from row {block * size}")
             unchecked[block] = False
         return array
-
-    def verify(self) -> None:
-        for name in self._arrays:
-            self.read(name)

@@ -1,9 +1,10 @@
 """Changes to a gallery. A writer holds the lock, stages new files, and commits them together."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,24 @@ from gpuiris.core.files import LOCK, PARTIAL, locked, make_folder
 from gpuiris.core.provenance import Provenance
 from gpuiris.core.records import EYE_NAMES, Labels, Records, first_repeat, quoted, texts
 from gpuiris.core.templates import Array
-from gpuiris.gallery import staging
+from gpuiris.gallery import register_tables, staging
 from gpuiris.gallery.documents import write_document
 from gpuiris.gallery.index_files import IndexFiles
 from gpuiris.gallery.journal import Entry, Journal
-from gpuiris.gallery.manifest import FORMAT, MANIFEST, Manifest, segment_rows_for
-from gpuiris.gallery.marks import Mark, marks_renamed, marks_without
+from gpuiris.gallery.manifest import (
+    ENROLLED_SERIES,
+    FORMAT,
+    HELD_SERIES,
+    MANIFEST,
+    Manifest,
+    segment_rows_for,
+)
+from gpuiris.gallery.marks import marks_without
+from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.reader import Gallery
-from gpuiris.gallery.segment import OpenFiles, read_segment, write_segment
+from gpuiris.gallery.register import Register
+from gpuiris.gallery.segment import OpenFiles
+from gpuiris.gallery.segment_writer import SegmentWriter
 
 # A reader that clears up after a killed writer holds the lock for a moment.
 LOCK_WAIT_SECONDS = 0.5
@@ -31,75 +42,60 @@ LOCK_WAIT_SECONDS = 0.5
 class Writer:
     """One change, which takes effect on `commit`. `before` is None for a new gallery.
 
-    Append first, and then remove or relabel.
+    Append first, and then remove or relabel. What is done to `register` is committed too.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, opened: Gallery | None = None) -> None:
         self._folder, self._manifest = folder, manifest
         self._staging = folder / staging.STAGING
-        self.before = Gallery(folder, manifest) if manifest.generation else None
-        self.end = manifest.end  # the enrolment number of the next record
+        self.before = None
+        if manifest.generation:
+            self.before = Gallery(folder, manifest) if opened is None else opened.latest().pinned()
         self._origin = (manifest.generation + 1, secrets.token_hex(8))
-        self._entries = list(manifest.segments)
-        self._unwritten: list[Records] = []  # of the last segment
+        self._enrolled = SegmentWriter(
+            folder, ENROLLED_SERIES, manifest.segments, manifest.segment_rows, self._origin
+        )
         self._added_ids: list[tuple[str, Array]] = []
         self._removed: dict[int, int] = {}  # each record's heir
         self._relabelled: list[list[object]] = []
         self._renamed: dict[str, str] = {}
         self._erased_ids: set[str] = set()
         self._erased_subjects: set[str] = set()
-        self._marks: list[Mark] | None = None
+        self._erasure = False
+        self.compared = manifest.compared
 
-    # Segments
+    @property
+    def end(self) -> int:
+        """The enrolment number of the next record."""
+        return self._enrolled.end
 
-    def _write(self, position: int, records: Records) -> None:
-        make_folder(self._staging)
-        first = position * self._manifest.segment_rows
-        entry = write_segment(self._staging, first, records, self._origin)
-        self._entries[position : position + 1] = [entry]
+    @property
+    def scratch(self) -> Path:
+        """A folder that goes with this change, even if the process is killed."""
+        return self._staging / "scratch"
 
-    def _read(self, position: int) -> Records:
-        """A segment's records as this change has left them so far."""
-        files = OpenFiles(self._folder, self._staging)
-        return read_segment(files.segment(self._entries[position]).open())
-
-    def _flush(self) -> None:
-        if self._unwritten:
-            self._write(len(self._entries), Records.join(self._unwritten))
-            self._unwritten = []
-
-    def _edit(self, numbers: Array, edit: Callable[[Records, Array, Array], Records]) -> None:
-        """Rewrite each segment as `edit(its records, rows, those rows' indexes in numbers)`."""
-        self._flush()
-        positions, rows = np.divmod(numbers, self._manifest.segment_rows)
-        for position in np.unique(positions).tolist():
-            indexes = np.flatnonzero(positions == position)
-            self._write(position, edit(self._read(position), rows[indexes], indexes))
+    @cached_property
+    def register(self) -> Register:
+        assert self.before is not None
+        return Register(self.before)
 
     # The kinds of change
 
     def append(self, records: Records, origin: str) -> None:
         """`origin` names the records' file in messages."""
-        if len(records) and not self._manifest.segment_rows:
+        if not len(records):
+            return
+        if not self._manifest.segment_rows:
             geometry = records.templates.geometry
+            self._enrolled.segment_rows = segment_rows_for(geometry)
             self._manifest = replace(
                 self._manifest,
                 rows=geometry.rows,
                 columns=geometry.columns,
-                segment_rows=segment_rows_for(geometry),
+                segment_rows=self._enrolled.segment_rows,
             )
-        size = self._manifest.segment_rows
-        while len(records):
-            if self.end % size and not self._unwritten:  # the last segment has room
-                self._unwritten = [self._read(len(self._entries) - 1)]
-                self._entries.pop()
-            room = size - self.end % size
-            fitting, records = records[:room], records[room:]
-            self._unwritten.append(fitting)
-            self._added_ids.append((origin, fitting.labels.ids))
-            self.end += len(fitting)
-            if len(fitting) == room:
-                self._flush()
+        self._enrolled.append(records)
+        self._added_ids.append((origin, records.labels.ids))
 
     def added_ids(self) -> Array:
         """The ids appended so far, in order of enrolment number."""
@@ -110,11 +106,14 @@ class Writer:
 
         Each has one of `heirs`: the number of a record of the same subject that stays, or -1.
         """
-        self._edit(numbers, lambda records, rows, _: records.blanked(rows))
+        self._enrolled.blank(numbers)
+        self.compared = max(0, self.compared - len(numbers))
         self._removed |= dict(zip(numbers.tolist(), heirs.tolist(), strict=True))
 
-    def forget(self, ids: Iterable[str], subjects: Iterable[str] = ()) -> None:
-        """Take these names out of the marks and the journal."""
+    def forget(self, ids: Iterable[str], subjects: Iterable[str], whole_people: bool) -> None:
+        """Take these names out of the marks and the journal. With `whole_people`, the records that
+        this change removes are those of people who are erased, and their marks go too."""
+        self._erasure = whole_people
         self._erased_ids |= set(ids)
         self._erased_subjects |= set(subjects)
 
@@ -130,24 +129,18 @@ class Writer:
             new_subjects[rows], new_eyes[rows] = subjects[indexes], eyes[indexes]
             return Records(records.templates, Labels(old.ids, new_subjects, new_eyes))
 
-        self._edit(numbers, edit)
+        self._enrolled.edit(numbers, edit)
 
     def rename(self, new_names: dict[str, str]) -> None:
-        """Note that whole subjects have been relabelled. Their marks follow them."""
+        """Note that whole subjects have been relabelled."""
         self._renamed = new_names
-        if new_names and self.before is not None and self.before.manifest.marks:
-            self._marks = marks_renamed(self.before.marks(), new_names)
 
     def preview(self) -> Gallery:
         """The records as this change has left them so far."""
-        self._flush()
         manifest = replace(
-            self._manifest, generation=self._origin[0], segments=tuple(self._entries)
+            self._manifest, generation=self._origin[0], segments=self._enrolled.written()
         )
         return Gallery(self._folder, manifest, OpenFiles(self._folder.absolute(), self._staging))
-
-    def set_marks(self, marks: list[Mark]) -> None:
-        self._marks = marks
 
     # Committing
 
@@ -165,15 +158,55 @@ class Writer:
             origins = dict.fromkeys(origin for origin, ids in self._added_ids if repeat in ids)
             raise InputError(f"{', '.join(origins)}: the id {quoted(repeat)} {fault}. {advice}")
 
-    def _write_marks(self, redactor: Redactor) -> str | None:
-        marks = self._marks
-        if self.before is not None and (self._erased_ids or self._erased_subjects):
-            marks = self.before.marks() if marks is None else marks
-            marks = marks_without(marks, self._erased_subjects, self._erased_ids, redactor)
-        if marks is None:
-            return self._manifest.marks
-        stored = [mark.to_json() for mark in marks]
-        return write_document(self._staging, "marks", stored) if stored else None
+    def _entry(
+        self,
+        command: str,
+        provenance: Provenance,
+        counts: Mapping[str, int],
+        admission: dict[str, Any] | None,
+    ) -> Entry:
+        return Entry(
+            *self._origin,
+            command,
+            provenance.time,
+            provenance.user,
+            provenance.inputs,
+            counts=dict(counts),
+            enrolled=(self._manifest.end, self.end),
+            removed=list(self._removed),
+            heirs=list(self._removed.values()),
+            erasure=self._erasure,
+            relabelled=self._relabelled,
+            renamed=self._renamed,
+            admission=admission,
+        )
+
+    def _forget(self, journal: Journal) -> Journal:
+        """`journal` ends with this change."""
+        register, subjects = self.register, self._erased_subjects
+        redactor = Redactor(self._erased_ids | subjects)
+        erased, heirs = journal.erased_people(), journal.heirs()
+        register.marks = marks_without(register.marks, erased, heirs, subjects, redactor)
+        register.redact(redactor)
+        return journal.without(set(self._removed), subjects, redactor)
+
+    def _with_register(self, manifest: Manifest) -> Manifest:
+        """Stage the held captures, the register's tables and the marks."""
+        register = self.register
+        held = SegmentWriter(
+            self._folder, HELD_SERIES, manifest.held, manifest.held_segment_rows, self._origin
+        )
+        held.append(register.holding)
+        held.blank(np.array(list(register.departed), np.int64) - HELD)
+        files = manifest.register
+        if len(register.applications) > 1 or len(register.tombstones):
+            tables = (register.captures, register.matches, register.rulings, register.tombstones)
+            files = register_tables.write_files(
+                self._staging, tables, register.applications, register.search, files
+            )
+        stored = {"marks": [mark.to_json() for mark in register.marks]}
+        marks = write_document(self._staging, "marks", stored) if register.marks else None
+        return replace(manifest, held=held.written(), register=files, marks=marks)
 
     def commit(
         self,
@@ -184,43 +217,34 @@ class Writer:
         admission: dict[str, Any] | None = None,
     ) -> None:
         """Make the change, and enter it in the journal. If nothing has changed, do nothing."""
-        before = self._manifest
-        manifest = replace(before, generation=before.generation + 1, format=FORMAT)
-        generation, token = self._origin
+        before = manifest = self._manifest
+        erasing = bool(self._erased_ids or self._erased_subjects or self._erasure)
+        changing = bool(self._added_ids) or self._enrolled.written() != before.segments
+        # The marks of format 2 go by name, and must get their numbers before any name changes.
+        may_migrate = changing and before.marks and not before.register
+        with_register = erasing or may_migrate or "register" in vars(self)
+        if with_register:
+            self.register.close_gaps()
+            self.append(self.register.enrolling, "the applications")
+            self._removed |= self.register.departed
         if self._added_ids:
             self._check_ids()
-            self._flush()
-            history = (*before.history, (self.end, token))
+            history = (*before.history, (self.end, self._origin[1]))
             manifest = replace(manifest, history=history, encoder=before.encoder or encoder)
-        erasing = bool(self._erased_ids or self._erased_subjects)
-        if tuple(self._entries) == before.segments and self._marks is None and not erasing:
-            return
-        make_folder(self._staging)
-        redactor = Redactor(self._erased_ids | self._erased_subjects)
-        manifest = replace(
-            manifest, segments=tuple(self._entries), marks=self._write_marks(redactor)
-        )
-        provenance = provenance or Provenance.of([])
-        entry = Entry(
-            generation,
-            token,
-            command,
-            provenance.time,
-            provenance.user,
-            provenance.inputs,
-            counts=dict(counts or {}),
-            enrolled=(before.end, self.end),
-            removed=list(self._removed),
-            heirs=list(self._removed.values()),
-            erasure=bool(self._erased_subjects),
-            relabelled=self._relabelled,
-            renamed=self._renamed,
-            admission=admission,
-        )
+        entry = self._entry(command, provenance or Provenance.of([]), counts or {}, admission)
         earlier = () if self.before is None else self.before.journal().entries
         journal = Journal((*earlier, entry))
+        make_folder(self._staging)
         if erasing:
-            journal = journal.without(set(self._removed), self._erased_subjects, redactor)
+            journal = self._forget(journal)
+        if with_register:
+            manifest = self._with_register(manifest)
+        manifest = replace(manifest, segments=self._enrolled.written())
+        if manifest == before and not erasing:
+            return
+        manifest = replace(
+            manifest, generation=self._origin[0], compared=self.compared, format=FORMAT
+        )
         manifest = replace(manifest, journal=journal.write(self._staging, manifest))
         staging.commit(self._folder, manifest)
 
@@ -232,8 +256,9 @@ def _is_vacant(folder: Path) -> bool:
 
 
 @contextmanager
-def writing(folder: Path, create: bool = False) -> Iterator[Writer]:
+def writing(gallery: Path | Gallery, create: bool = False) -> Iterator[Writer]:
     """Yield the gallery's only writer. Unless it commits, the gallery stays as it was."""
+    opened, folder = (gallery, gallery.path) if isinstance(gallery, Gallery) else (None, gallery)
     made = create and not folder.exists()
     if create and not made and not folder.is_dir():
         raise GalleryError(f"{folder} exists and is not a gallery. Choose a new or empty folder.")
@@ -251,7 +276,7 @@ def writing(folder: Path, create: bool = False) -> Iterator[Writer]:
                 if not create:
                     Gallery(folder, manifest)
                 IndexFiles(folder).sweep(manifest)
-                yield Writer(folder, manifest)
+                yield Writer(folder, manifest, opened)
             finally:
                 staging.settle(folder)
                 if not (folder / MANIFEST).exists():

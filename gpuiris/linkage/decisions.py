@@ -1,25 +1,30 @@
 """One decision for each person, in the terms that `dedup` and `admit` share."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gpuiris.core.columns import Columns
+from gpuiris.core.erasure import ERASED
 from gpuiris.core.records import UNKNOWN_EYE
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
+from gpuiris.gallery.marks import SAME, UNSURE
 from gpuiris.linkage.doubts import DOUBTS, NO_DOUBT, ONLY_A_MARK
 from gpuiris.linkage.evidence import Evidence
-from gpuiris.linkage.marks import DISPUTED, SAME, UNSURE
+from gpuiris.linkage.marks import DISPUTED, REOPENED
+from gpuiris.search.presentations import way_names
 
 # In order of precedence. A subject for whom nothing was found is new, or unique.
 DUPLICATE, REVIEW, RECAPTURE = range(3)
 DECISIONS = ("duplicate", "review", "recapture")
+NOBODY, SOMEONE_ERASED = -1, -2  # in place of a candidate
 
 
 @dataclass(frozen=True)
-class Grounds:
-    """Grounds for decisions. `candidate` is the other subject or -1, and `score` may be NaN."""
+class Grounds(Columns):
+    """Grounds for decisions. `candidate` is the other subject, and `score` may be NaN."""
 
     subject: Array
     decision: Array
@@ -29,22 +34,20 @@ class Grounds:
 
     @classmethod
     def without_candidate(cls, subjects: Array, decision: int, reasons: Array | bytes) -> "Grounds":
+        return cls.unscored(subjects, np.full(len(subjects), NOBODY), decision, reasons)
+
+    @classmethod
+    def unscored(
+        cls, subjects: Array, candidates: Array, decision: int, reasons: Array | bytes
+    ) -> "Grounds":
         count = len(subjects)
         return cls(
             subjects.astype(np.int64),
             np.full(count, decision),
-            np.full(count, -1),
+            candidates,
             np.full(count, np.nan),
             np.broadcast_to(reasons, count),
         )
-
-    @classmethod
-    def join(cls, parts: Iterable["Grounds"]) -> "Grounds":
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        return cls(*map(np.concatenate, columns))
-
-    def __getitem__(self, rows: Array) -> "Grounds":
-        return Grounds(*(column[rows] for column in vars(self).values()))
 
 
 def strongest(parts: Iterable[Grounds]) -> Grounds:
@@ -52,7 +55,9 @@ def strongest(parts: Iterable[Grounds]) -> Grounds:
     best = Grounds.without_candidate(np.empty(0, np.int64), RECAPTURE, b"")
     for part in parts:
         both = Grounds.join([best, part])
-        order = np.lexsort((both.candidate, both.score, both.decision, both.subject))
+        order = np.lexsort(
+            (both.candidate, both.candidate == NOBODY, both.score, both.decision, both.subject)
+        )
         best = both[order[np.diff(both.subject[order], prepend=-1) != 0]]
     return best
 
@@ -67,6 +72,7 @@ def grounds_in(evidence: Evidence, scores: Array, marks: Array) -> tuple[Grounds
         (marks == SAME, DUPLICATE, b"a reviewer marked them the same"),
         (marks == DISPUTED, REVIEW, b"the reviewers disagree"),
         (marks == UNSURE, REVIEW, b"a reviewer is unsure"),
+        (marks == REOPENED, REVIEW, b"marked different, but the match has become stronger"),
         *(
             (evidence.doubt == doubt, REVIEW, b"a doubtful match: " + DOUBTS[doubt])
             for doubt in range(NO_DOUBT + 1, ONLY_A_MARK)
@@ -77,6 +83,8 @@ def grounds_in(evidence: Evidence, scores: Array, marks: Array) -> tuple[Grounds
     case = np.argmax([condition for condition, _, _ in cases], axis=0)
     decision = np.array([decision for _, decision, _ in cases])[case]
     reason = np.array([reason for _, _, reason in cases])[case]
+    ways = way_names(evidence.best)
+    reason = np.where(ways == b"", reason, reason + b", presented " + ways)
     return (
         Grounds(evidence.a, decision, evidence.b, scores, reason),
         Grounds(evidence.b, decision, evidence.a, scores, reason),
@@ -104,19 +112,23 @@ def unusable_eyes(subjects: Array, eyes: Array, usable: Array) -> Array:
     return np.flatnonzero(~usable & ~replaced)
 
 
-def decisions_table(
-    grounds: Grounds, subjects: Array, names: Callable[[Array], Array], otherwise: str
-) -> Table:
-    """A row for each of `subjects`, from the result of `strongest`. `names` names any subjects."""
+def decided(grounds: Grounds, subjects: Array) -> Grounds:
+    """A row for each of `subjects`, from the result of `strongest`. Where nothing was found, the
+    decision is the one after the last."""
     nothing = Grounds.without_candidate(np.array([np.iinfo(np.int64).max]), len(DECISIONS), b"")
     padded = Grounds.join([grounds, nothing])
     rows = np.searchsorted(padded.subject, subjects)
     found = padded[np.where(padded.subject[rows] == subjects, rows, -1)]
-    has_candidate = found.candidate >= 0
+    return replace(found, subject=subjects)
+
+
+def decisions_table(found: Grounds, names: Callable[[Array], Array], otherwise: str) -> Table:
+    """From the result of `decided`. `names` names any subjects."""
+    unnamed = np.where(found.candidate == SOMEONE_ERASED, ERASED.encode(), b"")
     return Table(
-        subject=names(subjects),
+        subject=names(found.subject),
         decision=np.array([*DECISIONS, otherwise], "S")[found.decision],
-        candidate=np.where(has_candidate, names(found.candidate * has_candidate), b""),
+        candidate=np.where(found.candidate >= 0, names(found.candidate.clip(0)), unnamed),
         score=found.score,
         reason=found.reason,
     )

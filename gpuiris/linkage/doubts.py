@@ -6,22 +6,24 @@ other eyes that it matches, do not is suspect, and its matches need a higher gra
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks, index_in_run
 from gpuiris.search.artefacts import Fetch, Grade, Grader
+from gpuiris.search.coverage import touching
+from gpuiris.search.presentations import WAYS, as_views
 from gpuiris.search.setup import Setup
 
-NO_DOUBT, REPETITIVE, PATCHY, UNRELATED_PARTNERS, ONLY_A_MARK = range(5)
+NO_DOUBT, REPETITIVE, PATCHY, UNRELATED_PARTNERS, RECORD_GONE, ONLY_A_MARK = range(6)
 DOUBTS = np.array(
     [
         b"",
         b"too little texture",
         b"agreement in one part only",
         b"also matches unrelated eyes",
+        b"the record that matched is no longer kept",
         b"joined only by a mark",
     ]
 )
@@ -32,50 +34,48 @@ SUSPECT_FROM = {Grade.FIRM: 2, Grade.STRONG: 4}
 SUSPECTS_AT_ONCE = 4096
 
 
-@dataclass(frozen=True)
-class Population:
-    """Numbered records: their `templates`, and a number for the `eye` that each is labelled as."""
-
-    templates: Fetch
-    eye: Callable[[Array], Array]
-
-
 class Doubts:
     """Judges the matching pairs that each call of `pairs` gives, always in the same pieces.
 
-    Pairs for which `exempt` is true accuse nobody, and are not tested.
+    `views` gives the templates of records as they were presented, and `eye_of` a number for the
+    eye that each record is labelled as. Pairs for which `exempt` is true accuse nobody, and are
+    not tested.
     """
 
     def __init__(
         self,
         setup: Setup,
-        population: Population,
+        views: Fetch,
+        eye_of: Callable[[Array], Array],
         pairs: Callable[[], Iterable[Hits]],
         exempt: Callable[[Hits], Array] | None = None,
     ) -> None:
-        self._setup, self._population, self._pairs = setup, population, pairs
+        self._setup, self._views, self._eye_of, self._pairs = setup, views, eye_of, pairs
         self._grader = Grader(setup.gallery, setup.goal)
         self._grades = []
-        unconvinced = np.empty(0, np.int64)  # the records for which a higher need would matter
+        unconvinced = np.empty(0, np.int64)  # the views for which a higher need would matter
         for hits in pairs():
             grades = np.full(len(hits), Grade.STRONG, np.uint8)
             tested = slice(None) if exempt is None else np.flatnonzero(~exempt(hits))
-            grades[tested] = self._grade(hits[tested])
+            hits = as_views(hits)
+            grades[tested] = self._grader.grades(hits[tested], views, views)
             self._grades.append(grades)
             middling = hits[(grades >= Grade.PLAIN) & (grades < Grade.STRONG)]
             unconvinced = np.union1d(unconvinced, np.append(middling.probe, middling.gallery))
-        self.unconvinced: Array = unconvinced
+        self._unconvinced = unconvinced
+        self.unconvinced: Array = unconvinced // len(WAYS)  # their records
         self._suspects = self._find_suspects()
-
-    def _grade(self, hits: Hits) -> Array:
-        return self._grader.grades(hits, self._population.templates, self._population.templates)
 
     def _best_partners(self) -> Hits:
         """For each unconvinced record, as `probe`: its best match with each of a few other eyes."""
-        eye, best = self._population.eye, Hits.join([])
-        for hits in self._pairs() if len(self.unconvinced) else ():
+
+        def eye(views: Array) -> Array:
+            return self._eye_of(views // len(WAYS))
+
+        best = Hits.join([])
+        for hits in map(as_views, self._pairs() if len(self._unconvinced) else ()):
             links = Hits.join([hits, hits.swapped()])
-            links = links[np.isin(links.probe, self.unconvinced)]
+            links = links[np.isin(links.probe, self._unconvinced)]
             links = links[eye(links.probe) != eye(links.gallery)]
             links = Hits.join([best, links]).ranked(self._setup.goal.scoring)
             eyes = eye(links.gallery)
@@ -90,7 +90,7 @@ class Doubts:
         """The grade of each pair of records, or the lowest if they do not match."""
         distinct, inverse = np.unique(np.sort([one, other], axis=0), axis=1, return_inverse=True)
         numbers, rows = np.unique(distinct, return_inverse=True)
-        templates, goal = self._population.templates(numbers), self._setup.goal
+        templates, goal = self._views(numbers), self._setup.goal
         min_keys = np.full(len(numbers), goal.min_key)
         rows = rows.reshape(distinct.shape)
         hits = self._setup.backend.score_pairs(templates, templates, rows, goal.scoring, min_keys)
@@ -130,7 +130,7 @@ class Doubts:
             doubts = doubts_by_grade(grades)
             for grade, suspects in self._suspects.items():
                 if len(suspects):
-                    suspect = np.isin(hits.probe, suspects) | np.isin(hits.gallery, suspects)
+                    suspect = touching(as_views(hits), suspects)
                     doubts[suspect & (grades < grade) & (doubts == NO_DOUBT)] = UNRELATED_PARTNERS
             yield hits, doubts
 

@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from gpuiris.core.erasure import Redactor
+from gpuiris.core.erasure import ERASED, Redactor
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
 
 ID_COLUMNS = ("id", "id_a", "id_b", "other_id_a", "other_id_b", "probe_id", "gallery_id")
-SUBJECT_COLUMNS = ("subject", "subject_a", "subject_b", "gallery_subject", "candidate")
-LABEL_COLUMNS = (*ID_COLUMNS, *SUBJECT_COLUMNS)
+SUBJECT_COLUMNS = ("subject", "subject_a", "subject_b", "gallery_subject")
+LABEL_COLUMNS = (*ID_COLUMNS, *SUBJECT_COLUMNS, "candidate", "reason", "reviewer")
 
 
 def _among(column: Array, names: frozenset[str]) -> Array:
@@ -39,6 +39,13 @@ class Erased:
             for column in table.columns.keys() & columns:
                 named |= _among(table[column], names)
         return named
+
+    def taken_from(self, table: Table) -> Table:
+        """The decision on another applicant stands, though its candidate can no longer be named."""
+        table = table.where(~self.in_rows(table))
+        if "candidate" in table.columns:
+            table.candidate[self.is_subject(table.candidate)] = ERASED
+        return table
 
     def with_records_in(self, table: Table) -> "Erased":
         """With the ids that a table of `id` and `subject` gives to the erased subjects."""

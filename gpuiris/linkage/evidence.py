@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,7 +15,7 @@ from gpuiris.formats.tables import Table
 from gpuiris.linkage.doubts import NO_DOUBT, ONLY_A_MARK
 from gpuiris.linkage.pictures import pictures
 from gpuiris.linkage.subjects import Subjects
-from gpuiris.search.artefacts import Fetch
+from gpuiris.search.presentations import as_views, signed_ways, with_ways, without_ways
 from gpuiris.search.rescoring import score_records
 from gpuiris.search.setup import Setup
 
@@ -31,7 +31,7 @@ class Evidence:
     `best` is a matching pair of their records. `other` compares the two other eyes, and has no
     valid bits where either subject lacks one. `both_eyes` says whether that matches too. `pairs`
     counts their matching pairs of records. `doubt` is an index into `DOUBTS`, and is set only if
-    every one of those pairs is doubted.
+    every one of those pairs is doubted. The hits' shifts include their ways.
     """
 
     a: Array
@@ -63,11 +63,10 @@ class Evidence:
     def __getitem__(self, rows: Array) -> Evidence:
         return Evidence.of_columns([column[rows] for column in self.columns()])
 
-    def swapped(self, subjects: Subjects) -> Array:
-        """Where a left eye matched a right one."""
-        sides: Array = subjects.eyes[self.best.probe] * subjects.eyes[self.best.gallery]
-        swapped: Array = sides == LEFT * RIGHT
-        return swapped
+    def normalised_scores(self, scoring: Scoring) -> Array:
+        """(pairs, 2): those of `best` and `other`, whatever the run's score; NaN for none."""
+        normalised = replace(scoring, normalised=True)
+        return np.array([scores_of(hits, normalised) for hits in (self.best, self.other)]).T
 
     def table(self, scoring: Scoring, labels: Callable[[Array], Labels]) -> Table:
         """The columns of `duplicates.csv`, up to the marks. `labels` gives those of any records."""
@@ -75,8 +74,7 @@ class Evidence:
         compared = other.valid > 0
         labels_a, labels_b = labels(best.probe), labels(best.gallery)
         with np.errstate(invalid="ignore"):  # the masks of a marked pair may not overlap
-            described = best.described(scoring)
-        other_score = scoring.score(other.differing, np.maximum(other.valid, 1))
+            described = without_ways(best).described(scoring)
         return Table(
             subject_a=labels_a.names,
             subject_b=labels_b.names,
@@ -90,17 +88,17 @@ class Evidence:
             **described,
             other_id_a=np.where(compared, labels(other.probe * compared).ids, b""),
             other_id_b=np.where(compared, labels(other.gallery * compared).ids, b""),
-            other_score=np.where(compared, other_score, np.nan),
+            other_score=scores_of(other, scoring),
             matching_pairs=self.pairs,
         )
 
-    def draw(self, templates: Fetch, rows: Array) -> tuple[Array, Array]:
+    def draw(self, subjects: Subjects, rows: Array) -> tuple[Array, Array]:
         """Pictures of these rows' matching eyes, and of their other eyes."""
 
         def drawn(hits: Hits) -> Array:
-            compared = hits.valid > 0
-            probes = templates(hits.probe * compared).hiding(~compared)
-            return pictures(probes, templates(hits.gallery * compared), hits.shift)
+            compared, views = hits.valid > 0, as_views(hits)
+            probes = subjects.views(views.probe * compared).hiding(~compared)
+            return pictures(probes, subjects.views(views.gallery * compared), views.shift)
 
         return drawn(self.best[rows]), drawn(self.other[rows])
 
@@ -111,10 +109,25 @@ def marked_pairs(setup: Setup, subjects: Subjects, a: Array, b: Array) -> Hits:
     for eye in (RIGHT, LEFT):
         clearest = subjects.clearest(np.array([a, b]), np.full((2, len(a)), eye))
         records = np.where((clearest >= 0).all(axis=0), clearest, records)
-    hits = Hits.of(*records, *np.zeros((3, len(a)), np.int32))
-    scored = score_records(setup, records[0], records[1], NO_MIN_KEY)
-    _fill(hits, scored.probe, scored.renumbered(*records))
+    return scored_pairs(setup, subjects, records, 0)
+
+
+def scored_pairs(setup: Setup, subjects: Subjects, records: Array, ways: Array | int) -> Hits:
+    """The (2, count) `records`, presented in these ways. A pair with a -1 has no valid bits."""
+    hits = with_ways(Hits.of(*records, *np.zeros((3, records.shape[1]), np.int32)), ways)
+    rows = np.flatnonzero((records >= 0).all(axis=0))
+    views = as_views(hits[rows])
+    scored = score_records(setup, views.probe, views.gallery, NO_MIN_KEY, subjects.views)
+    rows = rows[scored.probe]
+    hits.differing[rows], hits.valid[rows] = scored.differing, scored.valid
+    hits.shift[rows] += scored.shift
     return hits
+
+
+def scores_of(hits: Hits, scoring: Scoring) -> Array:
+    """NaN where no bits were compared."""
+    scores = scoring.score(hits.differing, np.maximum(hits.valid, 1))
+    return np.where(hits.valid > 0, scores, np.nan)
 
 
 def gather_evidence(
@@ -142,7 +155,7 @@ def gather_evidence(
             yield hits[in_order], doubts[in_order]
             yield hits[reversed_].swapped(), doubts[reversed_]
 
-    end = setup.gallery.end
+    end = max(len(subjects.live), 1)
     width = -(-end // SUBJECT_BINS)
     sizes = np.zeros(end // width + 1, np.int64)
     for hits, _ in across_subjects(0, end):
@@ -186,18 +199,11 @@ def _weigh(setup: Setup, subjects: Subjects, hits: Hits, doubts: Array) -> Evide
     others = subjects.clearest(
         np.array([a[best], b[best]]), OTHER_EYE[np.array([eye_a[best], eye_b[best]])]
     )
-    other = Hits.of(*others, *np.zeros((3, len(best)), np.int32))
     listed = opposite[best] < no_row
-    _fill(other, np.flatnonzero(listed), hits[opposite[best[listed]]])
-    unscored = np.flatnonzero(~listed & (others >= 0).all(axis=0))
-    scored = score_records(setup, others[0, unscored], others[1, unscored], NO_MIN_KEY)
-    _fill(other, unscored[scored.probe], scored.renumbered(*others[:, unscored]))
+    other = scored_pairs(setup, subjects, np.where(listed, -1, others), signed_ways(hits[best]))
+    for column, values in zip(other.columns(), hits[opposite[best[listed]]].columns(), strict=True):
+        column[listed] = values
 
     pairs = np.bincount(subject_pair[counted], minlength=len(best))
     both_eyes |= ~listed & (pairs > 0) & setup.goal.matches(other)  # an index missed that pair
     return Evidence(a[best], b[best], both_eyes, pairs, doubts[best], hits[best], other)
-
-
-def _fill(hits: Hits, rows: Array, values: Hits) -> None:
-    for column, new in zip(hits.columns(), values.columns(), strict=True):
-        column[rows] = new

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpuiris.core.columns import looked_up
 from gpuiris.core.templates import Array
 
 
@@ -17,7 +18,7 @@ class Groups:
 
     def of(self, numbers: Array) -> Array:
         """Each number's group. A number with no edge is a group by itself."""
-        return _looked_up(numbers, self.members, self.names)
+        return looked_up(numbers, self.members, self.names)
 
     def link(self, one: Array, other: Array) -> None:
         """Join the groups of `one[i]` and `other[i]`, for every i."""
@@ -35,13 +36,5 @@ class Groups:
         _, components = connected_components(edges, directed=False)
         _, least, component = np.unique(components, return_index=True, return_inverse=True)
         members = np.union1d(self.members, joined)
-        self.names = _looked_up(self.of(members), joined, joined[least][component])
+        self.names = looked_up(self.of(members), joined, joined[least][component])
         self.members = members
-
-
-def _looked_up(numbers: Array, keys: Array, values: Array) -> Array:
-    """The value of each number that is among the sorted `keys`, and the others unchanged."""
-    if not len(keys):
-        return numbers
-    indexes = np.minimum(np.searchsorted(keys, numbers), len(keys) - 1)
-    return np.where(keys[indexes] == numbers, values[indexes], numbers)

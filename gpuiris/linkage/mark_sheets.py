@@ -1,8 +1,11 @@
 """Reads the tables of marks that the review page saves, or that a reviewer types."""
 
+import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -10,105 +13,246 @@ import numpy as np
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
 from gpuiris.core.records import among, as_labels
+from gpuiris.core.subject_names import loose_spellings
 from gpuiris.core.templates import Array
 from gpuiris.formats.sheets import read_sheet
-from gpuiris.gallery import Gallery
-from gpuiris.gallery.marks import Mark, MarkedSubject
-from gpuiris.linkage.marks import MARKS, UNDO
+from gpuiris.gallery.marks import MARKED_RECORDS, MARKS, RESET, UNDO, Mark, MarkedSubject
+from gpuiris.gallery.numbering import HELD
+from gpuiris.gallery.register import Register
+from gpuiris.linkage.marked_people import likeness, locate, with_evidence
+from gpuiris.linkage.marks import own_time, standing
+
+# What a page says that the reviewer saw: a record of each subject, and the two eyes' scores.
+_EVIDENCE = re.compile(r"(\d{1,15})~(\d{1,15}) at (\d\.\d+) and (\d\.\d+)")
+# A spreadsheet writes a long number with an exponent, or keeps only its first 15 digits.
+_ROUNDED = re.compile(r"\d+([.,]\d+)?e\+?\d+|\d{15}0+", re.IGNORECASE)
+LIKE = 0.02  # beyond the threshold; two people who score worse are not what a mark is about
+
+Row = dict[str, str]
+
+
+def evidence_text(a: Array, b: Array, scores: Array) -> Array:
+    """The column `evidence`, for the records `a` and `b` and their (pairs, 2) scores."""
+    rows = zip(a.tolist(), b.tolist(), scores.clip(0, 1).tolist(), strict=True)
+    texts = [f"{one}~{other} at {best:.4f} and {second:.4f}" for one, other, (best, second) in rows]
+    return np.array(texts, np.dtypes.StringDType())
 
 
 @dataclass(frozen=True)
 class SheetMarks:
-    """`skipped` has a note for each row whose subject is no longer in the gallery."""
+    """`known` counts the rows that were stored before, and are not among the `marks`. `skipped`
+    has a note for each row whose subject is no longer in the gallery."""
 
     marks: list[Mark]
+    known: int
     skipped: list[str]
 
 
-@dataclass(frozen=True)
-class _Record:
-    id: str
-    subject: MarkedSubject
+@dataclass(eq=False)
+class _Person:
+    """An enrolled subject or a held applicant. `names` has their former names too."""
+
+    name: str
+    subject: str
+    names: set[str]
+    numbers: list[int]
+
+    def marked(self) -> MarkedSubject:
+        return MarkedSubject(tuple(self.numbers[:MARKED_RECORDS]), self.subject)
 
 
-def _records_named(
-    gallery: Gallery, names: Iterable[str], spelling: Callable[[Array], Array]
-) -> dict[str, list[_Record]]:
-    """The records of the subjects that have one of `names`, when both are put in `spelling`."""
-    wanted = np.unique(spelling(as_labels(names)))
-    found: dict[str, list[_Record]] = {}
-    for segment in gallery.segments() if len(wanted) else ():
-        labels = segment.labels()
-        spelled = spelling(labels.names)
-        for row in np.flatnonzero(among(spelled, wanted) & (labels.ids != b"")).tolist():
-            record_id, name = labels.ids[row].decode(), labels.subjects[row].decode()
-            subject = MarkedSubject(name or record_id, not name, segment.first + row)
-            found.setdefault(spelled[row].decode(), []).append(_Record(record_id, subject))
-    return found
+class _Directory:
+    """The people whom some rows may mean. Cells have lost their padding, and so do labels here."""
 
+    def __init__(self, register: Register, rows: Sequence[Row]) -> None:
+        self._register = register
+        self._erased = register.journal.erased_people()
+        names = {row[f"subject_{side}"] for row in rows for side in "ab"}
+        ids = {row.get(f"id_{side}", "") for row in rows for side in "ab"}
+        relabelled = [each for entry in register.journal.entries for each in entry.relabelled]
+        pointed_at = sorted(
+            {number for row in rows for side in "ab" for number in self._pointed_at(row, side)}
+            | {number for number, subject, _ in relabelled if subject.strip() in names}
+        )
+        living = register.living(np.array(pointed_at, np.int64))
+        self._living = dict(zip(pointed_at, living.tolist(), strict=True))
+        self._by_number: dict[int, _Person] = {}
+        self._by_id: dict[str, list[_Person]] = defaultdict(list)
+        self._read_people(np.union1d(self._labelled(names, ids), living[living >= 0]))
+        for number, subject, _ in relabelled:
+            if person := self._by_number.get(self._living.get(number, -1)):
+                person.names.add(subject.strip())
+        self._by_name: dict[str, list[_Person]] = defaultdict(list)
+        people = list(dict.fromkeys(self._by_number.values()))
+        spellings = loose_spellings(as_labels(person.name for person in people)).tolist()
+        self._by_spelling = dict(zip(spellings, people, strict=True))
+        for person in people:
+            for name in person.names:
+                self._by_name[name].append(person)
 
-def _without_zeros(names: Array) -> Array:
-    """Names as they are after a spreadsheet has taken them for numbers."""
-    stripped: Array = np.strings.strip(names)
-    return np.strings.lstrip(stripped, b"0")
+    def _labelled(self, names: set[str], ids: set[str]) -> Array:
+        """The records with one of these ids, or of these names however spelled."""
+        wanted_names = np.unique(loose_spellings(as_labels(names)))
+        wanted_ids, found = np.unique(as_labels(ids)), []
+        for first, labels in self._register.all_labels():
+            listed = among(loose_spellings(labels.names), wanted_names)
+            listed |= among(np.strings.strip(labels.ids), wanted_ids)
+            found.append(first + np.flatnonzero(listed & (labels.ids != b"")))
+        return np.concatenate(found)
 
+    def _read_people(self, numbers: Array) -> None:
+        numbers, firsts = self._register.whole_people(numbers)
+        labels = self._register.records.labels(numbers)
+        for row, (number, first) in enumerate(zip(numbers.tolist(), firsts.tolist(), strict=True)):
+            subject, record_id = labels.subjects[row].decode(), labels.ids[row].decode().strip()
+            name = subject.strip() or record_id
+            person = self._by_number.get(first) or _Person(name, subject, {name}, [])
+            person.numbers.append(number)
+            self._by_number[number] = person
+            self._by_id[record_id].append(person)
 
-class _Lookup:
-    def __init__(self, gallery: Gallery, names: set[str]) -> None:
-        self._exact = _records_named(gallery, names, np.strings.strip)
-        for mark in gallery.marks():  # applicants, and subjects that wait to be recaptured
-            for subject in (mark.a, mark.b):
-                self._exact.setdefault(subject.name.strip(), [_Record("", subject)])
-        self._near = _records_named(gallery, names - self._exact.keys(), _without_zeros)
-        # Nothing says who has been removed. But where nobody has, an unknown name is a mistake.
-        entries = gallery.journal().entries
-        changed = any(entry.relabelled or entry.erasure for entry in entries)
-        self._any_gone = changed or len(gallery) < gallery.end
+    def _pointed_at(self, row: Row, side: str) -> list[int]:
+        """The record that a page's row was about, or one of the application that a row names."""
+        if evidence := _EVIDENCE.fullmatch(row.get("evidence", "")):
+            return [int(evidence[1 if side == "a" else 2])]
+        cell, register = row.get(f"application_{side}", ""), self._register
+        if cell.isdecimal() and len(cell) < 16 and 0 < int(cell) < len(register.applications):
+            numbers, _ = register.records_of(register.standing(np.array([int(cell)])))
+            return [*numbers[:1].tolist()] or [-1]
+        return []
 
-    def subject(self, row: dict[str, str], side: str, where: str) -> MarkedSubject | None:
-        """None for a subject that has been removed. `id_a` or `id_b` settles an ambiguous name."""
+    def people(self, row: Row, side: str, where: str) -> list[_Person]:
+        """Whom one side of a row may mean; nobody, if that person has been removed."""
         name, record_id = row[f"subject_{side}"], row.get(f"id_{side}", "")
-        records = self._exact.get(name, [])
-        if not records:
-            if near := self._near.get(name.lstrip("0")):
-                raise InputError(
-                    f"{where}: the subject {name!r} is not in the gallery, but "
-                    f"{near[0].subject.name!r} is. Keep names as text, with their zeros."
-                )
-            if not self._any_gone:
-                raise InputError(f"{where}: the subject {name!r} is not in the gallery.")
-            return None
-        records = [record for record in records if record.id.strip() == record_id] or records
-        if len({(record.subject.name, record.subject.by_id) for record in records}) > 1:
-            raise InputError(f"{where}: the subject {name!r} is ambiguous. Give id_{side}.")
-        return records[0].subject
+        for number in self._pointed_at(row, side):
+            person = self._by_number.get(self._living[number])
+            if person and name in person.names:
+                return [person]
+            if not person and (not 0 <= number < HELD or number in self._erased):
+                return []
+        named, with_id = self._by_name[name], self._by_id[record_id]
+        if with_id and not (named := [person for person in named if person in with_id]):
+            raise InputError(
+                f"{where}: the record {record_id!r} is of the subject {with_id[0].name!r}, not "
+                f"{name!r}. Keep names as text, with their zeros and all their digits."
+            )
+        if not named:
+            self._require_removed(name, where)
+        named = [person for person in named if person.name == name] or named
+        if row.get(f"application_{side}") == "":  # as a page writes it for an enrolled subject
+            named = [person for person in named if person.numbers[0] < HELD] or named
+        return named
+
+    def _require_removed(self, name: str, where: str) -> None:
+        """Nothing says who has been removed. So refuse whatever looks like a mistake instead."""
+        register, fault = self._register, f"{where}: the subject {name!r} is not in the gallery"
+        if near := self._by_spelling.get(loose_spellings(as_labels([name]))[0]):
+            raise InputError(f"{fault}, but {near.name!r} is. Keep names exactly as spelled.")
+        if _ROUNDED.fullmatch(name):
+            raise InputError(
+                f"{fault}, and looks like a number that a spreadsheet has rounded. Keep names as "
+                "text, or give the table as the review page saved it."
+            )
+        erasures = any(entry.erasure for entry in register.journal.entries)
+        if not erasures and len(register.gallery) == register.gallery.end:
+            raise InputError(f"{fault}.")
+
+    def pair(self, ones: list[_Person], others: list[_Person], where: str) -> list[MarkedSubject]:
+        """Among namesakes, a mark is about the two who match. Empty if both are one person."""
+        distinct = {frozenset(pair): pair for pair in product(ones, others) if len(set(pair)) == 2}
+        pairs = [(a.marked(), b.marked()) for a, b in distinct.values()]
+        if len(pairs) > 1 and self._register.search:
+            like = self._register.search["threshold"]["value"] + LIKE
+            scores = likeness(pairs, self._register)[:, 0]
+            matching = [pair for pair, score in zip(pairs, scores, strict=True) if score <= like]
+            enrolled = [(a, b) for a, b in pairs if max(*a.numbers, *b.numbers) < HELD]
+            pairs = matching or enrolled or pairs
+        if len(pairs) > 1:
+            name = (ones if len(ones) > 1 else others)[0].name
+            raise InputError(
+                f"{where}: the subject {name!r} is ambiguous. Give id_a and id_b, or an "
+                "applicant's number, which `gpuiris show` has, as application_a or application_b."
+            )
+        return list(pairs[0]) if pairs else []
 
 
-def read_marks(paths: Sequence[PathLike], gallery: Gallery) -> SheetMarks:
-    """Within one file, a reviewer's last row on a pair counts, and so does an `undo` before it."""
+def _pair_of_each(marks: list[Mark], register: Register) -> list[frozenset[int]]:
+    ends, _ = locate(marks, register)
+    people = np.full(ends.shape, -1)
+    people[ends >= 0] = register.people_of(ends[ends >= 0])
+    return list(map(frozenset, people.T.tolist()))
+
+
+def _is_known(mark: Mark, stored: list[Mark], beside: list[Mark]) -> bool:
+    """A row with a time is known if it was ever stored. One without is known if it still stands,
+    and no row `beside` it says otherwise."""
+    if mark.time:
+        content = (mark.mark, mark.reviewer, own_time(mark) or mark.time)
+        return any(
+            (old.mark, old.reviewer, own_time(old) or old.time) == content
+            and mark.note in ("", old.note)
+            for old in stored
+        )
+    content = (mark.mark, mark.reviewer, mark.note)
+    return not any(_overrule_each_other(mark, other) for other in beside) and any(
+        (old.mark, old.reviewer, old.note) == content for old in standing(stored)
+    )
+
+
+def _overrule_each_other(one: Mark, other: Mark) -> bool:
+    withdrawing = {one.mark, other.mark} & {UNDO, RESET}
+    return one.mark != other.mark and bool(one.reviewer == other.reviewer or withdrawing)
+
+
+def _unknown(read: list[tuple[str, Mark]], stored: list[Mark], register: Register) -> list[Mark]:
+    """Those of the marks, each with its place in a table, that add to the `stored` ones."""
+    pairs = _pair_of_each([*stored, *(mark for _, mark in read)], register) if read else []
+    old_marks, new_marks = defaultdict(list), defaultdict(list)
+    for pair, mark in zip(pairs, stored, strict=False):
+        old_marks[pair].append(mark)
+    for pair, (_, mark) in zip(pairs[len(stored) :], read, strict=True):
+        new_marks[pair].append(mark)
+    unknown = []
+    for pair, (where, mark) in zip(pairs[len(stored) :], read, strict=True):
+        if _is_known(mark, old_marks[pair], new_marks[pair]):
+            continue
+        rivals = old_marks[pair] + new_marks[pair]
+        if mark.time and not own_time(mark) and any(_overrule_each_other(mark, m) for m in rivals):
+            raise InputError(
+                f"{where}: the time {mark.time!r} cannot be read, and decides which of the marks "
+                "on this pair stands. Write it as 2027-01-31T09:30:00Z, or leave it out."
+            )
+        old_marks[pair].append(mark)
+        unknown.append(mark)
+    return unknown
+
+
+def read_marks(paths: Sequence[PathLike], register: Register, stored: list[Mark]) -> SheetMarks:
     rows = [
-        (number, f"{path}, line {line}", row)
-        for number, path in enumerate(paths)
+        (table, line, row)
+        for table, path in enumerate(paths)
         for line, row in read_sheet(Path(path), ("subject_a", "subject_b", "mark"))
         if row["mark"]
     ]
-    lookup = _Lookup(gallery, {row[f"subject_{side}"] for *_, row in rows for side in "ab"})
-    received = time.time_ns()
-    marks: dict[tuple[int, str, frozenset[tuple[str, bool]], bool], Mark] = {}
-    skipped = []
-    for file_number, where, row in rows:
-        value, reviewer = row["mark"].lower(), row.get("reviewer", "")
-        value = UNDO if value == "reset" else value
+    if not rows:
+        return SheetMarks([], 0, [])
+    directory, received = _Directory(register, [row for *_, row in rows]), time.time_ns()
+    read, skipped = [], []
+    for table, line, row in rows:
+        where, value = f"{paths[table]}, line {line}", row["mark"].lower()
         if value not in MARKS:
             raise InputError(f"{where}: a mark is one of {', '.join(MARKS)}; not {row['mark']!r}.")
-        a, b = (lookup.subject(row, side, where) for side in "ab")
-        if a is None or b is None:
-            name = row["subject_a" if a is None else "subject_b"]
+        ones, others = (directory.people(row, side, where) for side in "ab")
+        if not ones or not others:
+            name = row["subject_b" if ones else "subject_a"]
             skipped.append(f"{where}: the subject {name!r} is no longer in the gallery.")
-        elif (a.name, a.by_id) == (b.name, b.by_id):
-            skipped.append(f"{where}: both subjects are {a.name!r}.")
+        elif pair := directory.pair(ones, others, where):
+            evidence = _EVIDENCE.fullmatch(row.get("evidence", ""))
+            seen = (float(evidence[3]), float(evidence[4])) if evidence else None
+            reviewer, own, note = (row.get(name, "") for name in ("reviewer", "time", "note"))
+            mark = Mark(pair[0], pair[1], value, reviewer, own, note, received, table, line, seen)
+            read.append((where, mark))
         else:
-            mark = Mark(a, b, value, reviewer, row.get("time", ""), row.get("note", ""), received)
-            marks.pop((file_number, reviewer, mark.pair, False), None)
-            marks[file_number, reviewer, mark.pair, value == UNDO] = mark
-    return SheetMarks(list(marks.values()), skipped)
+            skipped.append(f"{where}: both subjects are {ones[0].name!r}.")
+    unknown = _unknown(read, stored, register)
+    return SheetMarks(with_evidence(unknown, register), len(read) - len(unknown), skipped)

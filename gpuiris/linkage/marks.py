@@ -1,78 +1,104 @@
 """What reviewers' marks come to, for each pair of subjects."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
 import numpy as np
 
-from gpuiris.core.records import as_labels, texts
 from gpuiris.core.templates import Array
-from gpuiris.gallery import Gallery
-from gpuiris.gallery.marks import Mark, MarkedSubject, marks_renamed
+from gpuiris.gallery.marks import DIFFERENT, RESET, SAME, UNDO, UNSURE, Mark
 from gpuiris.linkage.review.content import history_text
-from gpuiris.linkage.subjects import Subjects
 
-SAME, DIFFERENT, UNSURE, UNDO = MARKS = ("same", "different", "unsure", "undo")
 DISPUTED = "disputed"
-# `admit` stores this for an applicant that it holds back, so that `decide` knows the name.
-OPEN = "open"
+REOPENED = "reopened"  # marked different, on weaker evidence than there is now
+# A match must score so much better than the one that a reviewer saw to be a far stronger one; and
+# so much, beyond the rounding on a page, to be another at all.
+FAR_STRONGER, STRONGER = 0.05, 0.001
 
 
-def _moment(mark: Mark) -> tuple[float, int]:
-    """Marks count in the order of their times. One with no time dates from when it was received."""
-    received = mark.received / 1e9
+def own_time(mark: Mark) -> float | None:
+    """In seconds. None if it has none, or a spreadsheet has rewritten it."""
     try:
-        return min(datetime.fromisoformat(mark.time).timestamp(), received), mark.received
-    except (ValueError, OverflowError):  # there is none, or a spreadsheet has rewritten it
-        return received, mark.received
+        return datetime.fromisoformat(mark.time).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def _moment(mark: Mark) -> tuple[float, int, float]:
+    """A mark with no time, or with one that has yet to come, dates from when it was received."""
+    received = mark.received / 1e9
+    time = own_time(mark) or received
+    return min(time, received), mark.received, time
+
+
+def in_order(marks: Sequence[Mark]) -> list[Mark]:
+    return sorted(marks, key=lambda mark: (_moment(mark), mark.table, mark.line))
 
 
 def standing(marks: Sequence[Mark]) -> list[Mark]:
-    """Of the marks on one pair, each reviewer's latest, unless an `undo` has come since.
+    """Of the marks on one pair, each reviewer's latest, unless it has been withdrawn.
 
-    Two files that are given together, with neither reviewers nor times, both stand.
+    `undo` withdraws the reviewer's own mark. From one who has made none it withdraws everyone's,
+    as `reset` does. Tables that are given together, with no times, do not replace each other.
     """
-    marks = [mark for mark in marks if mark.mark != OPEN]
-    undone = max((_moment(mark) for mark in marks if mark.mark == UNDO), default=(-math.inf, 0))
-    latest: dict[str, tuple[float, int]] = {}
-    for mark in marks:
-        latest[mark.reviewer] = max(_moment(mark), latest.get(mark.reviewer, undone))
-    return [
-        mark
-        for mark in marks
-        if mark.mark != UNDO and _moment(mark) == latest[mark.reviewer] >= undone
-    ]
+    current: list[Mark] = []
+    have_marked: set[str] = set()
+    for mark in in_order(marks):
+        own = [earlier for earlier in current if earlier.reviewer == mark.reviewer]
+        if (time := own_time(mark)) and any((own_time(earlier) or 0) > time for earlier in own):
+            continue  # both are dated after their receipt, and the later one came first
+        if mark.mark == RESET or (mark.mark == UNDO and mark.reviewer not in have_marked):
+            current = []
+        else:
+            current = [
+                earlier
+                for earlier in current
+                if earlier not in own
+                or (_moment(earlier) == _moment(mark) and earlier.table != mark.table)
+            ]
+        if mark.mark not in (UNDO, RESET):
+            current.append(mark)
+            have_marked.add(mark.reviewer)
+    return current
+
+
+@dataclass(frozen=True)
+class MatchNow:
+    """The normalised scores of two subjects' matching eyes, the better first, and the threshold."""
+
+    scores: Sequence[float]
+    threshold: float
+
+    def outweighs(self, mark: Mark) -> bool:
+        """Whether more eyes match than the reviewer saw, or one matches far better."""
+        return mark.mark == DIFFERENT and any(
+            now < seen - (STRONGER if seen > self.threshold else FAR_STRONGER)
+            for now, seen in zip(self.scores, mark.seen or (), strict=False)
+        )
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`mark` is same, different, unsure or disputed. `marks` are those that it rests on."""
+    """`mark` is same, different, unsure, disputed, reopened or empty, and rests on `marks`."""
 
     mark: str
-    marks: tuple[Mark, ...]
+    marks: Sequence[Mark]
 
     @classmethod
-    def of(cls, marks: Sequence[Mark]) -> "Verdict | None":
+    def of(cls, marks: Sequence[Mark], match: MatchNow | None = None) -> "Verdict":
         """A reviewer who is unsure does not dispute one who has decided."""
-        counted = standing(marks)
-        decided = {mark.mark for mark in counted} - {UNSURE}
+        stand = standing(marks)
+        counted = [mark for mark in stand if not (match and match.outweighs(mark))]
         if not counted:
-            return None
-        value = DISPUTED if len(decided) > 1 else min(decided, default=UNSURE)
-        return cls(value, tuple(counted))
+            return cls(REOPENED if stand else "", stand)
+        decided = {mark.mark for mark in counted} - {UNSURE}
+        return cls(DISPUTED if len(decided) > 1 else min(decided, default=UNSURE), counted)
 
     @property
     def reviewers(self) -> str:
         return "; ".join(sorted({mark.reviewer for mark in self.marks} - {""}))
-
-    @property
-    def history(self) -> str:
-        marks = sorted(self.marks, key=_moment)
-        return history_text((mark.reviewer, mark.mark, _moment(mark)[0]) for mark in marks)
 
     @property
     def notes(self) -> str:
@@ -80,103 +106,77 @@ class Verdict:
             f"{mark.reviewer or 'A reviewer'}: {mark.mark}"
             + (f" ({mark.note})" if mark.note else "")
             for mark in self.marks
-            if mark.note or self.mark == DISPUTED
+            if mark.note or self.mark in (DISPUTED, REOPENED)
         )
 
 
-def locate(gallery: Gallery, marks: Iterable[Mark]) -> dict[tuple[str, bool], int]:
-    """A record's number for each (name, by_id) in the marks that is in the gallery."""
-    marked = {name for mark in marks for name in mark.pair}
-    located: dict[tuple[str, bool], int] = {}
-    for column, by_id in (("subjects", False), ("ids", True)):
-        numbers = gallery.find(column, as_labels(name for name, kind in marked if kind == by_id))
-        names = texts(getattr(gallery.labels(numbers), column))
-        for name, number in zip(names, numbers.tolist(), strict=True):
-            located.setdefault((name, by_id), number)
-    return located
-
-
 class Verdicts:
-    """The verdicts on pairs of subjects. `subject_of` gives a number to each (name, by_id)."""
+    """The verdicts on pairs of subjects a < b.
 
-    def __init__(self, marks: Sequence[Mark], subject_of: Mapping[tuple[str, bool], int]) -> None:
-        by_pair: dict[tuple[int, int], list[Mark]] = defaultdict(list)
-        for mark in marks:
-            ends = sorted({subject_of[name] for name in mark.pair if name in subject_of})
-            if len(ends) == 2:
-                by_pair[ends[0], ends[1]].append(mark)
-        self.by_pair = {
-            pair: verdict for pair in sorted(by_pair) if (verdict := Verdict.of(by_pair[pair]))
-        }
-        self._keys = np.append(pair_keys(*self.pairs()), np.uint64(np.iinfo(np.uint64).max))
-        verdicts = self.by_pair.values()
-        text = np.dtypes.StringDType()
-        self._columns = {
-            "mark": np.array([*(verdict.mark for verdict in verdicts), ""], "U9"),
-            "reviewer": np.array([*(verdict.reviewers for verdict in verdicts), ""], text),
-            "note": np.array([*(verdict.notes for verdict in verdicts), ""], text),
-            "history": np.array([*(verdict.history for verdict in verdicts), ""], text),
-        }
+    `subjects` is (2, marks): the two that each mark is about, or -1. A mark that is `by_name` may
+    be about a namesake, and so joins nobody whose eyes do not match.
+    """
 
-    @classmethod
-    def in_gallery(cls, marks: Sequence[Mark], subjects: Subjects) -> "Verdicts":
-        located = locate(subjects.gallery, marks)
-        numbers = subjects.of(np.array(list(located.values()), np.int64))
-        return cls(marks, dict(zip(located, numbers.tolist(), strict=True)))
+    def __init__(self, marks: Sequence[Mark], subjects: Array, by_name: Array) -> None:
+        self._marks: dict[tuple[int, int], list[Mark]] = defaultdict(list)
+        self._matches: dict[tuple[int, int], MatchNow] = {}
+        self._by_number: set[tuple[int, int]] = set()
+        for mark, (a, b), named in zip(marks, np.sort(subjects.T).tolist(), by_name, strict=True):
+            if 0 <= a < b:
+                self._marks[a, b].append(mark)
+                if not named:
+                    self._by_number.add((a, b))
+        self.by_pair = {pair: Verdict.of(self._marks[pair]) for pair in sorted(self._marks)}
+        self._pairs = list(self.by_pair)
+        self._keys = np.append(_pair_keys(*self.pairs()), np.uint64(np.iinfo(np.uint64).max))
 
     def pairs(self, mark: str | None = None) -> Array:
-        """(2, count): the pairs with this verdict, or with any, in order."""
+        """(2, count): the pairs with this verdict, or with any marks, in order."""
         listed = [pair for pair, verdict in self.by_pair.items() if mark in (None, verdict.mark)]
         return np.array(listed, np.int64).reshape(-1, 2).T
 
+    def joining_pairs(self) -> Array:
+        """The pairs that count whether or not they match."""
+        listed = [pair for pair in self._by_number if self.by_pair[pair].mark in (SAME, DISPUTED)]
+        return np.array(sorted(listed), np.int64).reshape(-1, 2).T
+
+    def _marked(self, a: Array, b: Array) -> list[tuple[int, tuple[int, int]]]:
+        """The rows that have marks, each with its pair."""
+        keys = _pair_keys(a, b)
+        indexes = np.searchsorted(self._keys, keys)
+        rows = np.flatnonzero(self._keys[indexes] == keys)
+        return [(row, self._pairs[indexes[row]]) for row in rows.tolist()]
+
+    def weigh(self, a: Array, b: Array, scores: Array, threshold: float) -> None:
+        """Set aside the marks that these pairs' present matches outweigh. `scores` is (pairs, 2),
+        with NaN for an eye that does not match."""
+        for row, pair in self._marked(a, b):
+            self._matches[pair] = match = MatchNow(np.sort(scores[row]).tolist(), threshold)
+            self.by_pair[pair] = Verdict.of(self._marks[pair], match)
+
+    def _history(self, pair: tuple[int, int]) -> str:
+        match = self._matches.get(pair)
+        return history_text(
+            (
+                mark.reviewer,
+                REOPENED if match and match.outweighs(mark) else mark.mark,
+                _moment(mark)[0],
+            )
+            for mark in in_order(self._marks[pair])
+        )
+
     def column(self, name: str, a: Array, b: Array) -> Array:
-        """The "mark", "reviewer" or "note" of each pair of subjects a < b; empty if it has none."""
-        keys = pair_keys(a, b)
-        rows = np.searchsorted(self._keys, keys)
-        return self._columns[name][np.where(self._keys[rows] == keys, rows, -1)]
+        """Each pair's "mark", "reviewers", "notes" or "history"; empty if it has no marks."""
+        column = np.zeros(len(a), "U9" if name == "mark" else np.dtypes.StringDType())
+        for row, pair in self._marked(a, b):
+            if name == "history":
+                column[row] = self._history(pair)
+            else:
+                column[row] = getattr(self.by_pair[pair], name)
+        return column
 
 
-def pair_keys(a: Array, b: Array) -> Array:
-    """One integer for each pair of enrolment numbers, which sorts as the pairs do."""
+def _pair_keys(a: Array, b: Array) -> Array:
+    """One integer for each pair of subjects, which sorts as the pairs do."""
     keys: Array = a.astype(np.uint64) << 32 | b.astype(np.uint64)
     return keys
-
-
-def carried_forward(marks: Sequence[Mark], gallery: Gallery, generation: int) -> tuple[Mark, ...]:
-    """The marks of a run that was made at the gallery's `generation`, with the subjects' present
-    names, and less those on people and records that have been erased.
-
-    A subject that only has no record just now keeps its marks, since it may be recaptured.
-    """
-    if not marks:
-        return ()
-    journal = gallery.journal()
-    for entry in journal.entries:
-        if entry.generation > generation:
-            marks = marks_renamed(marks, entry.renamed)
-    located, erased = locate(gallery, marks), journal.erased_people()
-
-    def current(subject: MarkedSubject) -> MarkedSubject | None:
-        number = located.get((subject.name, subject.by_id))
-        if subject.number in erased or (subject.by_id and number is None):
-            return None
-        return subject if number is None else subject._replace(number=number)
-
-    updated = ((mark, current(mark.a), current(mark.b)) for mark in marks)
-    return tuple(replace(mark, a=a, b=b) for mark, a, b in updated if a and b)
-
-
-def from_format_1(stored: Sequence[Any], gallery: Gallery) -> list[Mark]:
-    """Format 1 of a run kept two enrolment numbers and whether they are the same person."""
-    heirs = gallery.journal().heirs()
-
-    def subject(number: int) -> MarkedSubject | None:
-        number = heirs.get(number, number)
-        if not 0 <= number < gallery.end:
-            return None
-        labels = gallery.labels(np.array([number]))
-        name = labels.names[0].decode()
-        return MarkedSubject(name, not labels.subjects[0], number) if name else None
-
-    named = ((subject(a), subject(b), SAME if same else DIFFERENT) for a, b, same in stored)
-    return [Mark(a, b, mark, received=order) for order, (a, b, mark) in enumerate(named) if a and b]

@@ -1,86 +1,54 @@
 """Doubts and statuses for probes that are not in the gallery."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from gpuiris.core.records import Labels, as_labels
+from gpuiris.core.records import Labels, Records, as_labels
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates
 from gpuiris.formats.intake import Intake
 from gpuiris.formats.tables import Table
-from gpuiris.gallery import Gallery
-from gpuiris.linkage.doubts import PARTNERS, Doubts, Population
+from gpuiris.gallery.numbering import Chained, InMemory, Numbered
+from gpuiris.linkage.doubts import PARTNERS, Doubts
 from gpuiris.linkage.status import INCONCLUSIVE, FairChance, Seen, seen_in_matches, statuses
 from gpuiris.search.artefacts import Grader
 from gpuiris.search.noise import too_noisy
+from gpuiris.search.presentations import Presenter
 from gpuiris.search.runners import Runner, find_hits
 from gpuiris.search.setup import Setup
 
 
-@dataclass(frozen=True)
-class WithProbes:
-    """A gallery's records and some probes under one numbering. Probe i is `gallery.end + i`."""
-
-    gallery: Gallery
-    probes: Templates
-    probe_labels: Labels
-
-    def templates(self, numbers: Array) -> Templates:
-        enrolled = numbers < self.gallery.end
-        stored = self.gallery.templates(numbers[enrolled])
-        joined = Templates.join([stored, self.probes[numbers[~enrolled] - self.gallery.end]])
-        return joined[_original_order(enrolled)]
-
-    def labels(self, numbers: Array) -> Labels:
-        enrolled = numbers < self.gallery.end
-        stored = self.gallery.labels(numbers[enrolled])
-        joined = Labels.join([stored, self.probe_labels[numbers[~enrolled] - self.gallery.end]])
-        return joined[_original_order(enrolled)]
-
-    def population(self, pairs: Hits) -> Population:
-        """The records of these pairs, with one number for each subject's name and side."""
-        numbers = np.union1d(pairs.probe, pairs.gallery)
-        labels = self.labels(numbers)
-        eyes = 3 * subject_numbers(labels) + labels.eyes
-        return Population(self.templates, lambda asked: eyes[np.searchsorted(numbers, asked)])
+def doubts_among(setup: Setup, records: Numbered, pairs: Hits, presenter: Presenter) -> Doubts:
+    """For matching pairs of `records`. Those with one name and side count as one eye."""
+    numbers = np.union1d(pairs.probe, pairs.gallery)
+    labels = records.labels(numbers)
+    eyes = 3 * labels.first_of_subject() + labels.eyes
+    return Doubts(
+        setup,
+        presenter.views(records.templates),
+        lambda asked: eyes[np.searchsorted(numbers, asked)],
+        lambda: [pairs],
+    )
 
 
-def _original_order(came_first: Array) -> Array:
-    """The rows that undo a split into the items that `came_first` and the rest."""
-    return np.argsort(np.argsort(~came_first, kind="stable"))
-
-
-def subject_numbers(labels: Labels) -> Array:
-    """For each record, the row of its subject's first. A record with no subject is its own."""
-    rows = np.arange(len(labels))
-    named = np.flatnonzero(labels.subjects != b"")
-    _, firsts, subject = np.unique(labels.subjects[named], return_index=True, return_inverse=True)
-    rows[named] = named[firsts][subject]
-    return rows
-
-
-def doubts_among(setup: Setup, records: WithProbes, pairs: Hits) -> Doubts:
-    """For matching pairs in the numbering of `records`."""
-    return Doubts(setup, records.population(pairs), lambda: [pairs])
-
-
-def doubts_of_hits(setup: Setup, runner: Runner | None, records: WithProbes, hits: Hits) -> Array:
+def doubts_of_hits(setup: Setup, runner: Runner | None, probes: Records, hits: Hits) -> Array:
     """An index into `DOUBTS` for each hit of a probe. One that does not match has no doubt."""
     end, goal = setup.gallery.end, setup.goal
     matching = goal.matches(hits)
     pairs = hits[matching].offset(end, 0)
-    judged = doubts_among(setup, records, pairs)
+    records = Chained({0: setup.gallery, end: InMemory(probes)})
+    judged = doubts_among(setup, records, pairs, Presenter())
     if goal.top and goal.top < PARTNERS:
         # The top K may hide the other matches that would show a probe to be suspect.
         full = np.flatnonzero(np.bincount(hits.probe[matching]) == goal.top)
         cut_short = np.intersect1d(full, judged.unconvinced - end)
         if len(cut_short):
             wider = replace(setup, goal=replace(goal, top=PARTNERS))
-            more = find_hits(wider, records.probes[cut_short], runner)
+            more = find_hits(wider, probes.templates[cut_short], runner)
             more = more[goal.matches(more) & (more.ranks() > goal.top)]
             more = more.renumbered(probes=cut_short + end)
-            judged = doubts_among(setup, records, Hits.join([pairs, more]))
+            judged = doubts_among(setup, records, Hits.join([pairs, more]), Presenter())
     doubts = np.zeros(len(hits), np.uint8)
     doubts[matching] = next(iter(judged))[1][: len(pairs)]
     return doubts

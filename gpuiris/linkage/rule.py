@@ -14,7 +14,7 @@ EYE_RULES = ("either", "both")
 
 @dataclass(frozen=True)
 class Rule:
-    """`eyes` and `same_side` are the options of those names, or None where they were left out.
+    """`eyes`, `same_side` and `evasion` are those options, or None where they were left out.
 
     `marks` are the run's own. Those that the gallery keeps count as well.
     """
@@ -22,6 +22,7 @@ class Rule:
     eyes: str | None = None
     same_side: bool | None = None
     marks: tuple[Mark, ...] = ()
+    evasion: bool | None = None
 
     def __post_init__(self) -> None:
         if self.eyes is not None:
@@ -34,15 +35,15 @@ class Rule:
             eyes=self.eyes or earlier.eyes,
             same_side=earlier.same_side if self.same_side is None else self.same_side,
             marks=earlier.marks + self.marks,
+            evasion=self.evasion or earlier.evasion,
         )
 
     def to_json(self) -> dict[str, Any]:
-        marks = [mark.to_json() for mark in self.marks]
-        return {"eyes": self.eyes, "same_side": self.same_side, "marks": marks}
+        return vars(self) | {"marks": [mark.to_json() for mark in self.marks]}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Rule:
-        return cls(stored["eyes"], stored["same_side"], tuple(map(Mark.from_json, stored["marks"])))
+        return cls(**{**stored, "marks": tuple(map(Mark.from_json, stored["marks"]))})
 
 
-DEFAULT_RULE = Rule("either", same_side=False)
+DEFAULT_RULE = Rule("either", same_side=False, evasion=False)

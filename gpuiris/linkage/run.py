@@ -5,73 +5,36 @@ import time
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gpuiris.core.erasure import Redactor
 from gpuiris.core.errors import InputError, OutputError
-from gpuiris.core.files import write_json
 from gpuiris.core.progress import log
 from gpuiris.core.provenance import Provenance
-from gpuiris.formats.tables import Table, table_writer
+from gpuiris.formats.tables import table_writer
 from gpuiris.gallery import Gallery
-from gpuiris.linkage.findings import Findings
-from gpuiris.linkage.marks import carried_forward
+from gpuiris.gallery.marks import marks_without
+from gpuiris.linkage.deduplication import Deduplication
 from gpuiris.linkage.rule import DEFAULT_RULE, Rule
 from gpuiris.linkage.run_folder import DEDUP_TABLES, RunFolder
-from gpuiris.linkage.run_results import summary_of, write_results
 from gpuiris.search import recall
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.coverage import reconcile_pairs, touching
 from gpuiris.search.crowds import Crowds
 from gpuiris.search.driver import advance_to_end, announce, summarise, with_decoys
+from gpuiris.search.evasion import search_evasion
+from gpuiris.search.presentations import Presenter
 from gpuiris.search.runners import Runner, running
 from gpuiris.search.settings import DEFAULT_FPIR, Settings
 from gpuiris.search.setup import Setup, changed_on_resume
 from gpuiris.search.tasks import ranges_of_records
 from gpuiris.search.threshold import note_run_threshold
 
+EVASION = ("mirror", "evasion_done")  # in the record of a run with --evasion
 NAMED_MARKS = 10  # of the contradicted ones, in warnings
-
-
-class Deduplication:
-    """A run's `summary`, and its tables, each read into memory when first asked for."""
-
-    def __init__(self, findings: Findings, summary: dict[str, Any]) -> None:
-        self._findings, self.summary = findings, summary
-
-    @cached_property
-    def pairs(self) -> Table:
-        return Table.join(self._findings.pairs())
-
-    @cached_property
-    def duplicates(self) -> Table:
-        return Table.join(self._findings.duplicates())
-
-    @cached_property
-    def doubtful(self) -> Table:
-        return Table.join(self._findings.doubtful())
-
-    @cached_property
-    def subjects(self) -> Table:
-        return Table.join(self._findings.decisions())
-
-    @cached_property
-    def clusters(self) -> Table:
-        return Table.join(self._findings.clusters())
-
-    @cached_property
-    def conflicts(self) -> Table:
-        return Table.join(self._findings.conflicts())
-
-    @cached_property
-    def status(self) -> Table:
-        return Table.join(self._findings.status())
-
-    def __repr__(self) -> str:
-        return f"Deduplication({self.summary['counts']})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,24 +64,19 @@ class Run:
             checkpoint = output.checkpoint(self.gallery) if output and self.resume else None
             setup, checkpoint = self._resumed(checkpoint) if checkpoint else self._started()
             setup, summary = self._search(setup, checkpoint)
-            rule = Rule.from_json(checkpoint.record["rule"])
-            scratch = output.path if output else None
-            findings = Findings(setup, checkpoint.hits, checkpoint.set_aside, rule, scratch)
-            summary |= summary_of(findings)
+            result = Deduplication(setup, checkpoint, summary, output.path if output else None)
+            result.summary["seconds"] = time.perf_counter() - started
             if output:
-                write_results(output, findings, summary, checkpoint.record["token"], self.parquet)
-            summary["seconds"] = time.perf_counter() - started
-            if output:
-                write_json(output.summary, summary)
+                result.write(output, self.parquet, started)
         if self.searching:
             note_run_threshold(setup.gallery, setup.goal.scoring, setup.threshold)
-        _warn_about(findings, summary)
-        return Deduplication(findings, summary)
+        _warn_about(result)
+        return result
 
     def _resumed(self, checkpoint: Checkpoint) -> tuple[Setup, Checkpoint]:
         record = checkpoint.record
-        for name, given in (("eyes", self.rule.eyes), ("same_side", self.rule.same_side)):
-            if given not in (None, record["rule"][name]):
+        for name in ("eyes", "same_side", "evasion"):
+            if (given := getattr(self.rule, name)) not in (None, record["rule"][name]):
                 raise changed_on_resume(name, record["rule"][name], given)
         if self.earlier:
             origin = record.get("earlier", {"folder": None, "token": None})
@@ -143,7 +101,11 @@ class Run:
             origin = {"folder": str(self.earlier.path.absolute()), "token": earlier.record["token"]}
             misses = recall.inherited_misses(setup, earlier.record, self.earlier.read_summary())
             record |= {"since": earlier.done, "earlier": origin, "inherited_misses": misses}
+            record |= {name: earlier.record[name] for name in EVASION if name in earlier.record}
             uncovered, set_aside = earlier.uncovered, earlier.set_aside
+        if rule.evasion and "mirror" not in record:
+            presenter = Presenter.for_gallery(self.gallery, self.gallery.manifest.encoder)
+            record |= {"mirror": presenter.mirror, "evasion_done": 0}
         if rule.eyes == "both" and not any(s.labels().eyes.any() for s in self.gallery.segments()):
             raise InputError(
                 "--eyes both needs records with their `eyes`, and the gallery has none."
@@ -198,6 +160,12 @@ class Run:
             advance_to_end(setup, runner, checkpoint, batches)
             checkpoint.save()
             setup = setup.latest()
+            if "evasion_done" in checkpoint.record:
+                if len(np.setdiff1d(checkpoint.uncovered, setup.gallery.removed())):
+                    checkpoint.set_record({**checkpoint.record, "evasion_done": 0})
+                reconcile_pairs(setup, runner, checkpoint)
+                search_evasion(setup, runner, checkpoint)
+                setup = setup.latest()
             reconcile_pairs(setup, runner, checkpoint)
             summary = summarise(setup, runner, checkpoint, self.provenance) | threshold
             if setup.settings.audit:
@@ -207,9 +175,13 @@ class Run:
 
 
 def current_rule(record: Mapping[str, Any], gallery: Gallery) -> Rule:
-    """A run's rule, with its marks brought up to date with the gallery."""
+    """A run's rule, less the marks on people who have been erased."""
     rule = Rule.from_json(record["rule"])
-    return replace(rule, marks=carried_forward(rule.marks, gallery, record["generation"]))
+    if not rule.marks:
+        return rule
+    journal = gallery.journal()
+    marks = marks_without(rule.marks, journal.erased_people(), journal.heirs(), (), Redactor([]))
+    return replace(rule, marks=tuple(marks))
 
 
 def rule_record(rule: Rule, gallery: Gallery) -> dict[str, Any]:
@@ -219,7 +191,7 @@ def rule_record(rule: Rule, gallery: Gallery) -> dict[str, Any]:
 def _warn_if_outgrown(setup: Setup) -> bool:
     """A derived threshold follows the gallery by itself. A given one is the user's to change."""
     threshold = setup.threshold
-    derived = threshold.calibration.threshold(DEFAULT_FPIR / max(len(setup.gallery), 1))
+    derived = threshold.calibration.threshold(DEFAULT_FPIR / max(setup.gallery.population, 1))
     if threshold.fpir or not 0 < derived < threshold.value:
         return False
     log.warning(
@@ -240,13 +212,14 @@ def _audit(setup: Setup, runner: Runner, checkpoint: Checkpoint) -> dict[str, An
     return recall.audit(len(numbers), ends[:, searched], checkpoint.hits())
 
 
-def _warn_about(findings: Findings, summary: dict[str, Any]) -> None:
-    if findings.counts["duplicates"] and not findings.subjects.any_named:
+def _warn_about(result: Deduplication) -> None:
+    summary = result.summary
+    if summary["counts"]["duplicates"] and not result.any_named:
         log.warning(
             "No record has a subject, so two captures of one person count as duplicates too. "
             "To tell them apart, enrol with --labels."
         )
-    if doubtful := findings.counts["doubtful"]:
+    if doubtful := summary["counts"]["doubtful"]:
         log.warning(
             f"{doubtful:,} pairs of subjects match doubtfully, as records that share an artefact "
             "do. They are neither accused nor cleared: review them, or capture them again."

@@ -1,29 +1,34 @@
-"""The folder that `dedup`, `recluster` or `admit` writes."""
+"""The folder that `dedup`, `recluster`, `admit` or `cases` writes."""
 
-import csv
 import json
+import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gpuiris.core.errors import DamagedFileError, InputError, OutputError
 from gpuiris.core.files import LOCK, PARTIAL, locked, make_folder
-from gpuiris.core.records import texts
-from gpuiris.core.templates import Array
 from gpuiris.formats.outputs import refuse_inside_gallery
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.stored_file import StoredFile
-from gpuiris.linkage.marks import from_format_1
+from gpuiris.linkage.earlier_runs import bring_up_to_date
 from gpuiris.linkage.review.writer import review_files
-from gpuiris.search.checkpoint import RECORD, START_AFRESH, Checkpoint
+from gpuiris.search.checkpoint import FORMAT, RECORD, START_AFRESH, Checkpoint
 
 FORMAT_1_TABLES = ("pairs", "duplicates", "clusters", "conflicts", "status")
 DEDUP_TABLES = (*FORMAT_1_TABLES, "doubtful", "subjects")
 ADMIT_TABLES = ("decisions", "duplicates", "doubtful", "status")
+TABLES = {"dedup": DEDUP_TABLES, "admit": ADMIT_TABLES, "cases": ("cases",)}
+CASES = "cases"  # in place of the digest of a batch
+
+
+def command_of(record: Mapping[str, Any]) -> str:
+    """The verb that wrote a checkpoint's record."""
+    if "admission" not in record:
+        return "dedup"
+    return "cases" if record["admission"] == CASES else "admit"
 
 
 class RunFolder:
@@ -41,10 +46,7 @@ class RunFolder:
             return None
         with suppress(DamagedFileError):
             note = StoredFile(self.state / RECORD, START_AFRESH).note
-            if note["format"] == 1:
-                return FORMAT_1_TABLES
-            if "admission" in note["record"]:
-                return ADMIT_TABLES
+            return FORMAT_1_TABLES if note["format"] == 1 else TABLES[command_of(note["record"])]
         return DEDUP_TABLES
 
     def _table_files(self, tables: Iterable[str]) -> list[Path]:
@@ -86,6 +88,30 @@ class RunFolder:
             if made and {path.name for path in folder.iterdir()} <= {LOCK}:
                 shutil.rmtree(folder)
 
+    @contextmanager
+    def claimed_for_admission(self, batch: str, overwrite: bool) -> Iterator[Mapping[str, Any]]:
+        """As `claimed`, for the batch with this digest, which may always use its folder again.
+        Yields the checkpoint's record."""
+        record = {"admission": batch, "token": secrets.token_hex(8)}
+        with self.claimed(TABLES[command_of(record)], may_replace=True):
+            held = Checkpoint.load(self.state)
+            if held and held.record.get("admission") == batch:
+                record |= held.record
+            elif held and not overwrite:
+                raise OutputError(
+                    f"{self.path} holds the results of other input. Choose another folder, or "
+                    "pass --overwrite."
+                )
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            if not held or held.record != record:
+                self.withdraw_results()
+                Checkpoint.clear(self.state)
+                Checkpoint(self.state, record).save()
+            try:
+                yield record
+            finally:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+
     def read_summary(self) -> dict[str, Any] | None:
         try:
             summary: dict[str, Any] = json.loads(self.summary.read_bytes())
@@ -97,14 +123,10 @@ class RunFolder:
         """The run's checkpoint, if it has one. An older format is brought up to date in memory."""
         checkpoint = Checkpoint.load(self.state)
         if checkpoint and "admission" in checkpoint.record:
-            raise InputError(f"{self.path} holds the results of `admit`, not a run of `dedup`.")
-        if checkpoint and checkpoint.format == 1:
-            record = checkpoint.record
-            covered = gallery.as_of(tuple(record["stamp"]))
-            marks = [mark.to_json() for mark in from_format_1(record["rule"]["marks"], gallery)]
-            rule = record["rule"] | {"marks": marks}
-            checkpoint.record = {**record, "rule": rule, "generation": gallery.manifest.generation}
-            checkpoint.uncovered = np.union1d(checkpoint.uncovered, self._unlisted(covered))
+            command = command_of(checkpoint.record)
+            raise InputError(f"{self.path} holds the results of `{command}`, not of `dedup`.")
+        if checkpoint and checkpoint.format < FORMAT:
+            bring_up_to_date(checkpoint, gallery, self.path, self.read_summary())
         return checkpoint
 
     def finished_checkpoint(self, gallery: Gallery) -> Checkpoint:
@@ -114,13 +136,3 @@ class RunFolder:
                 f"{self.path} is not a finished run. Finish it with --resume, or name another."
             )
         return checkpoint
-
-    def _unlisted(self, gallery: Gallery) -> Array:
-        """The records that are missing from `status.csv`. Format 1 has no other note of them."""
-        path, summary = self.path / "status.csv", self.read_summary()
-        if not path.exists() or (summary and summary["counts"]["templates"] == gallery.end):
-            return gallery.removed()
-        with path.open(encoding="utf-8-sig", newline="") as stream:
-            listed = {row[0].lstrip("'") for row in csv.reader(stream) if row}
-        ids = texts(gallery.labels().ids)
-        return np.flatnonzero([not name or name.lstrip("'") not in listed for name in ids])

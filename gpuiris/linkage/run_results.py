@@ -1,42 +1,50 @@
-"""Writes a de-duplication's tables and review pages."""
+"""Writes the tables and review pages of any findings."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from gpuiris.core.files import write_json
 from gpuiris.core.progress import track
-from gpuiris.core.records import texts
 from gpuiris.core.templates import Array, chunks
 from gpuiris.formats.tables import Table, table_writer
+from gpuiris.linkage.doubts import DOUBTS
+from gpuiris.linkage.evidence import scores_of
 from gpuiris.linkage.findings import TABLE_ROWS, Findings
+from gpuiris.linkage.mark_sheets import evidence_text
+from gpuiris.linkage.marked_people import UNLIKE
 from gpuiris.linkage.review.content import PairsPiece, ReviewContent, score_histogram
 from gpuiris.linkage.review.writer import write_review
-from gpuiris.linkage.run_folder import RunFolder
-from gpuiris.linkage.status import INCONCLUSIVE
-
-
-def summary_of(findings: Findings) -> dict[str, Any]:
-    """The part of the summary that comes from the tables."""
-    a, b = (texts(findings.subjects.names(subjects)) for subjects in findings.contradicted)
-    return {
-        "eyes": findings.rule.eyes,
-        "same_side": findings.rule.same_side,
-        "marks": len(findings.verdicts.by_pair),
-        "contradicted": [list(pair) for pair in zip(a, b, strict=True)],
-        "counts": findings.counts,
-    }
+from gpuiris.linkage.run_folder import RunFolder, command_of
+from gpuiris.search.presentations import way_names, without_ways
 
 
 def _pairs(findings: Findings) -> Iterator[PairsPiece]:
-    gallery, groups = findings.gallery, findings.groups
+    groups, subjects, stored = findings.groups, findings.subjects, findings.stored_numbers
     for pairs in findings.subject_pairs():
-        group = groups.of(pairs.evidence.a)
-        cluster = np.searchsorted(findings.cluster_names, group) + 1
-        joined = group == groups.of(pairs.evidence.b)
-        table = pairs.review_table(findings.setup.goal.scoring, gallery.labels, cluster, joined)
-        yield PairsPiece(table, partial(pairs.evidence.draw, gallery.templates))
+        evidence = pairs.evidence
+        best, other, group = evidence.best, evidence.other, groups.of(evidence.a)
+        scores = np.sort(np.nan_to_num(evidence.normalised_scores(findings.scoring), nan=UNLIKE))
+        unusable = [(end >= 0) & ~findings.usable(end) for end in (other.probe, other.gallery)]
+        table = pairs.table(
+            findings.scoring,
+            subjects.records.labels,
+            doubt=DOUBTS[evidence.doubt],
+            application_a=findings.applications(evidence.a),
+            application_b=findings.applications(evidence.b),
+            other_shift=without_ways(other).shift,
+            other_unusable=unusable[0] | unusable[1],
+            presented=way_names(best),
+            evidence=evidence_text(stored(best.probe), stored(best.gallery), scores),
+            cluster=(np.searchsorted(findings.cluster_names, group) + 1) * pairs.duplicate,
+            contradicted=pairs.cleared & (group == groups.of(evidence.b)),
+            note=pairs.column("notes"),
+            history=pairs.column("history"),
+        )
+        yield PairsPiece(table, partial(evidence.draw, subjects))
 
 
 def _records(findings: Findings) -> Iterator[Table]:
@@ -45,36 +53,55 @@ def _records(findings: Findings) -> Iterator[Table]:
         listed = np.union1d(listed, np.append(pairs.evidence.a, pairs.evidence.b))
     numbers = findings.subjects.records_of(listed)
     for chunk in chunks(len(numbers), TABLE_ROWS):
-        labels = findings.gallery.labels(numbers[chunk])
-        yield Table(id=labels.ids, subject=labels.names, application=np.zeros(len(labels), int))
+        labels = findings.subjects.records.labels(numbers[chunk])
+        applications = findings.applications(findings.subjects.of(numbers[chunk]))
+        yield Table(id=labels.ids, subject=labels.names, application=applications)
 
 
-def write_results(
-    output: RunFolder, findings: Findings, summary: dict[str, Any], token: str, parquet: bool
-) -> None:
-    """All but the summary itself, which comes last."""
-    output.withdraw_results()
-    tables = findings.tables()
-    with track("Writing", len(tables), "tables") as advance:
-        for name, pieces in tables.items():
-            for suffix in [".csv", ".parquet"] if parquet else [".csv"]:
-                table_writer(suffix)(output.path / f"{name}{suffix}", pieces())
-            advance(1)
+def review_content(
+    findings: Findings,
+    output: RunFolder,
+    record: Mapping[str, Any],
+    summary: dict[str, Any],
+    inconclusive: Callable[[], Iterable[Table]],
+    held: Sequence[Table] = (),
+) -> ReviewContent:
+    """`record` is that of the folder's checkpoint."""
     histogram = score_histogram(np.empty(0), np.empty(0, bool))
-    for hits, _ in findings.matches:
-        scores = findings.setup.goal.scoring.score(hits.differing, hits.valid)
+    for hits, _ in findings.matches():
+        hits = hits[hits.valid > 0]
+        scores = scores_of(hits, findings.scoring)
         histogram += score_histogram(scores, ~findings.within_subject(hits))
-    content = ReviewContent(
-        command="dedup",
-        gallery=str(findings.gallery.path),
+    return ReviewContent(
+        command=command_of(record),
+        gallery=str(findings.setup.gallery.path),
         run=str(output.path.absolute()),
-        token=token,
+        token=record["token"],
         summary=summary,
         pairs=lambda: _pairs(findings),
         records=lambda: _records(findings),
-        held=list,
-        inconclusive=lambda: findings.status(only=INCONCLUSIVE),
-        conflicts=findings.conflicts,
+        held=lambda: held,
+        inconclusive=inconclusive,
+        conflicts=lambda: [findings.conflicts.table],
         histogram=histogram,
     )
+
+
+def write_results(
+    output: RunFolder,
+    files: Mapping[str, Iterable[Table]],
+    content: ReviewContent,
+    started: float | None = None,
+) -> None:
+    """`files` has the pieces of each table under its file's name. The summary comes last, with the
+    `seconds` since the command `started`, if that is given."""
+    output.withdraw_results()
+    with track("Writing", len(files), "tables") as advance:
+        for name, pieces in files.items():
+            path = output.path / name
+            table_writer(path.suffix)(path, pieces)
+            advance(1)
     write_review(output.path, content)
+    if started is not None:
+        content.summary["seconds"] = time.perf_counter() - started
+    write_json(output.summary, content.summary)

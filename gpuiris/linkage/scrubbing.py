@@ -2,7 +2,7 @@
 
 import csv
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +12,12 @@ import numpy as np
 
 from gpuiris.core.errors import InputError
 from gpuiris.core.extras import require
-from gpuiris.core.files import write_json
 from gpuiris.core.progress import log
+from gpuiris.core.records import Labels, as_text, texts
 from gpuiris.core.scores import Hits
 from gpuiris.formats.sheets import read_sheet
 from gpuiris.formats.tables import (
     Table,
-    rows_of,
     status_path,
     table_suffix,
     table_writer,
@@ -26,12 +25,14 @@ from gpuiris.formats.tables import (
 )
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.marks import marks_without
-from gpuiris.linkage.admission.results import AdmissionResults
+from gpuiris.gallery.register import Register
+from gpuiris.gallery.stored_file import StoredFile
+from gpuiris.linkage.admission.results import write_admission
+from gpuiris.linkage.admission.settling import casefile_of, judging_setup
+from gpuiris.linkage.deduplication import Deduplication
 from gpuiris.linkage.erased import LABEL_COLUMNS, Erased
-from gpuiris.linkage.findings import Findings
 from gpuiris.linkage.run import current_rule, rule_record
-from gpuiris.linkage.run_folder import ADMIT_TABLES, DEDUP_TABLES, RunFolder
-from gpuiris.linkage.run_results import summary_of, write_results
+from gpuiris.linkage.run_folder import TABLES, RunFolder, command_of
 from gpuiris.search.checkpoint import ADMISSION, Checkpoint
 from gpuiris.search.coverage import touching
 from gpuiris.search.settings import Settings
@@ -50,10 +51,9 @@ def claim_for_scrubbing(path: Path, gallery: Gallery) -> AbstractContextManager[
         raise InputError(
             f"{path} is not a run's folder, or the hits of `identify`. Nothing was removed."
         )
-    if "admission" in checkpoint.record:
-        return RunFolder(path).claimed(ADMIT_TABLES, may_replace=True)
-    gallery.as_of(tuple(checkpoint.record["stamp"]))  # refuses another gallery's run
-    return RunFolder(path).claimed(DEDUP_TABLES, may_replace=True)
+    if "stamp" in checkpoint.record:
+        gallery.as_of(tuple(checkpoint.record["stamp"]))  # refuses another gallery's run
+    return RunFolder(path).claimed(TABLES[command_of(checkpoint.record)], may_replace=True)
 
 
 def _read_table(path: Path) -> Table:
@@ -81,7 +81,7 @@ def _scrub_hits(path: Path, erased: Erased) -> None:
     if "subject" in status.columns:
         erased = erased.with_records_in(status)
     for file, table in ((path, _read_table(path)), (status_path(path), status)):
-        table_writer(table_suffix(file))(file, [rows_of(table, ~erased.in_rows(table))])
+        table_writer(table_suffix(file))(file, [erased.taken_from(table)])
 
 
 def _redacted(summary: dict[str, Any], erased: Erased) -> dict[str, Any]:
@@ -92,17 +92,34 @@ def _redacted(summary: dict[str, Any], erased: Erased) -> dict[str, Any]:
     return scrubbed
 
 
-def _scrub_admission(folder: RunFolder, erased: Erased) -> Erased:
+def _scrub_admission(
+    folder: RunFolder, record: Mapping[str, Any], gallery: Gallery, erased: Erased
+) -> Erased:
+    """The tables record one night's decisions, and only lose rows. The pages are derived again."""
     shutil.rmtree(folder.scratch, ignore_errors=True)
-    if not (folder.state / ADMISSION).exists():
-        return erased
-    results, summary = AdmissionResults.load(folder), folder.read_summary()
-    erased = erased.with_records_in(results.status).with_records_in(results.records)
-    if summary:
-        results.without(erased).write(folder, _redacted(summary, erased))
-    else:  # it was killed, and repeating it writes everything again
+    summary, path = folder.read_summary(), folder.state / ADMISSION
+    if summary is None:  # it was killed, and repeating it writes everything again
         folder.withdraw_results()
-        (folder.state / ADMISSION).unlink()
+        path.unlink(missing_ok=True)
+        return erased
+    register, stored = Register.latest(gallery), StoredFile(path, "Repeat `admit`.").open()
+    tables = {name: _read_table(folder.path / f"{name}.csv") for name in folder.held_tables() or ()}
+    applications, given = np.empty(0, np.int64), []
+    if "token" in record and not summary.get("dry_run"):
+        numbers, ids, names = (stored.read(name) for name in ("numbers", "ids", "names"))
+        gone = np.isin(numbers, list(register.journal.erased_people()))
+        gone |= erased.is_subject(as_text(names))
+        erased = Erased(erased.ids | {*texts(ids[gone])}, erased.subjects | {*texts(names[gone])})
+        gone |= np.isin(as_text(ids), list(erased.ids))
+        given = [(numbers[~gone], Labels(ids[~gone], names[~gone], np.zeros((~gone).sum(), "u1")))]
+        standing = np.unique(register.standing(stored.read("applications")))
+        applications = np.unique(register.records_of(standing)[1])
+    if "status" in tables:
+        erased = erased.with_records_in(tables["status"])
+    tables = {name: erased.taken_from(table) for name, table in tables.items()}
+    casefile = casefile_of(register, judging_setup(register), applications)
+    record, summary = {"token": ""} | dict(record), _redacted(summary, erased)
+    write_admission(folder, casefile, applications, tables, summary, record, given)
     return erased
 
 
@@ -114,7 +131,9 @@ def _scrub_run(folder: RunFolder, gallery: Gallery, erased: Erased) -> None:
     setup = Setup.restore(gallery, checkpoint.record, Settings())
     removed = setup.gallery.removed()
     rule = current_rule(checkpoint.record, gallery)
-    marks = marks_without(rule.marks, set(erased.subjects), set(erased.ids), erased.redactor)
+    marks = marks_without(
+        rule.marks, (), gallery.journal().heirs(), erased.subjects, erased.redactor
+    )
     rule = replace(rule, marks=tuple(marks))
     checkpoint.set_uncovered(np.union1d(checkpoint.uncovered, removed))
     checkpoint.set_record({**checkpoint.record, **rule_record(rule, gallery)})
@@ -129,10 +148,8 @@ def _scrub_run(folder: RunFolder, gallery: Gallery, erased: Erased) -> None:
         folder.withdraw_results()
         log.warning(f"{folder.path} has no tables until it is finished with --resume.")
         return
-    findings = Findings(setup, checkpoint.hits, checkpoint.set_aside, rule, folder.path)
-    summary = {"time": "", "user": ""} | _redacted(summary, erased) | summary_of(findings)
-    write_results(folder, findings, summary, checkpoint.record["token"], parquet)
-    write_json(folder.summary, summary)
+    summary = {"time": "", "user": ""} | _redacted(summary, erased)
+    Deduplication(setup, checkpoint, summary, folder.path).write(folder, parquet)
 
 
 def _saved_marks(folder: Path) -> Iterator[tuple[Path, Table]]:
@@ -162,7 +179,7 @@ def scrub_result(path: Path, gallery: Gallery, erased: Erased) -> None:
     folder = RunFolder(path)
     checkpoint = Checkpoint.load(folder.state)
     if checkpoint and "admission" in checkpoint.record:
-        erased = _scrub_admission(folder, erased)
+        erased = _scrub_admission(folder, checkpoint.record, gallery, erased)
     else:
         _scrub_run(folder, gallery, erased)
     for sheet, table in _saved_marks(path):

@@ -6,13 +6,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from gpuiris.core.erasure import ERASED
 from gpuiris.core.errors import InputError
 from gpuiris.core.records import EYE_NAMES, texts
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import unescaped
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.journal import Entry
-from gpuiris.linkage.marks import OPEN
+from gpuiris.gallery.numbering import HELD, Numbered
+from gpuiris.gallery.register import Register
+from gpuiris.gallery.register_tables import State
+from gpuiris.linkage.admission.settling import casefile_of, judging_setup
+from gpuiris.linkage.marked_people import locate
 from gpuiris.linkage.run_folder import RunFolder
 
 RUN_FACTS = (
@@ -23,11 +30,11 @@ WHOLE_NUMBERS = ("eyes_matched", "shift", "valid_bits", "matching_pairs", "clust
 FRACTIONS = ("score", "distance", "other_score")
 
 
-def records_of(gallery: Gallery, numbers: Array) -> list[dict[str, Any]]:
-    labels = gallery.labels(numbers)
-    columns = (texts(labels.ids), texts(EYE_NAMES[labels.eyes]), gallery.valid_bits(numbers))
+def records_of(records: Numbered, numbers: Array) -> list[dict[str, Any]]:
+    labels = records.labels(numbers)
+    columns = (texts(labels.ids), texts(EYE_NAMES[labels.eyes]), records.valid_bits(numbers))
     return [
-        {"id": record_id, "eye": eye, "valid_bits": int(valid_bits), "number": int(number)}
+        {"id": record_id, "eye": eye, "valid_bits": int(valid_bits), "number": int(number % HELD)}
         for record_id, eye, valid_bits, number in zip(*columns, numbers, strict=True)
     ]
 
@@ -49,25 +56,90 @@ def history_of(gallery: Gallery, numbers: Array) -> list[dict[str, Any]]:
     """The changes to these records, and to those of the subject that have been removed."""
     journal = gallery.journal()
     ids = dict(zip(numbers.tolist(), texts(gallery.ids(numbers)), strict=True))
-    ids |= {gone: f"record number {gone}" for gone, heir in journal.heirs().items() if heir in ids}
+    removed = [gone for gone, heir in journal.heirs().items() if heir in ids and gone < HELD]
+    ids |= {gone: f"record number {gone}" for gone in removed}
     changes = ((entry, list(_events(entry, ids))) for entry in journal.entries)
     return [entry.described() | {"events": events} for entry, events in changes if events]
 
 
-def marks_on(gallery: Gallery, subject: str) -> list[dict[str, Any]]:
-    """Every mark that the gallery keeps, those that have been overruled included."""
+def marks_on(register: Register, numbers: Array, subject: str) -> list[dict[str, Any]]:
+    """Every mark on the people with these records, those that have been overruled included."""
+    ends, _ = locate(register.marks, register)
+    marked = np.array([[mark.a.name, mark.b.name] for mark in register.marks], object).T
+    own = np.where(ends >= 0, np.isin(ends, numbers), marked.reshape(ends.shape) == subject)
+    described = []
+    for index in np.flatnonzero(own.any(axis=0)).tolist():
+        mark, side = register.marks[index], int(own[0, index])
+        other = _name(register, ends[side, index]) or marked[side, index]
+        time = mark.time or _iso(mark.received / 1e9)
+        facts = {"mark": mark.mark, "reviewer": mark.reviewer, "time": time, "note": mark.note}
+        described.append({"other": other} | facts)
+    return described
+
+
+def _iso(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _name(register: Register, number: int) -> str:
+    """Of a record's subject, or its heir's; empty if it has none."""
+    living = register.living(np.array([number]))
+    return "".join(texts(register.records.labels(living[living >= 0]).names))
+
+
+def _rulings(register: Register, application: int) -> list[dict[str, Any]]:
+    entries = {entry.generation: entry for entry in register.journal.entries}
+    own = register.rulings[register.rulings.application == application]
     return [
-        {
-            "other": mark.b.name if mark.a.name == subject else mark.a.name,
-            "mark": mark.mark,
-            "reviewer": mark.reviewer,
-            "time": mark.time
-            or datetime.fromtimestamp(mark.received / 1e9, UTC).isoformat(timespec="seconds"),
-            "note": mark.note,
+        {name: getattr(entries.get(generation), name, "") for name in ("time", "user", "command")}
+        | {
+            "decision": decision.decode(),
+            "candidate": "" if candidate < 0 else _name(register, candidate) or ERASED,
+            "score": None if np.isnan(score) else score,
+            "reason": reason.decode(),
         }
-        for mark in gallery.marks()
-        if subject in (mark.a.name, mark.b.name) and mark.mark != OPEN
+        for _, generation, decision, candidate, score, reason in zip(
+            *(column.tolist() for column in own.columns().values()), strict=True
+        )
     ]
+
+
+def applications_of(register: Register, numbers: Array) -> tuple[list[Any], list[Any]]:
+    """The applications of the people with these records; and those of others who matched them."""
+    standing = register.standing(np.arange(len(register.applications)))
+    own = np.isin(standing, register.application_of(numbers)) & (standing > 0)
+    ends = np.array(
+        [register.living(register.matches.probe), register.living(register.matches.gallery)]
+    )
+    partners = ends[::-1][np.isin(ends, numbers)]
+    named = register.rulings.application[
+        np.isin(register.living(register.rulings.candidate), numbers)
+    ]
+    others = np.union1d(register.application_of(partners[partners >= 0]), named)
+    others = np.intersect1d(others[~own[others]], register.rulings.application)
+    _, with_records = register.records_of(
+        np.unique(standing[np.union1d(np.flatnonzero(own), others)])
+    )
+    if not len(with_records):
+        return [], []
+    casefile = casefile_of(register, judging_setup(register), with_records)
+
+    def described(applications: Array) -> list[dict[str, Any]]:
+        applications = applications[np.isin(standing[applications], with_records)]
+        decisions = casefile.decisions_of(casefile.subjects_of(standing[applications]))
+        return [
+            {
+                "application": number,
+                "state": State(register.applications.state[number]).name.lower(),
+            }
+            | {"applied": _iso(register.applications.time[number])}
+            | row
+            | {"score": None if np.isnan(row["score"]) else row["score"]}
+            | {"history": _rulings(register, number)}
+            for number, row in zip(applications.tolist(), decisions, strict=True)
+        ]
+
+    return described(np.flatnonzero(own)), described(others)
 
 
 def _value(column: str, cell: str) -> Any:
@@ -97,7 +169,7 @@ def found_by(run: RunFolder, gallery: Gallery, subject: str) -> dict[str, Any]:
     def rows(table: str) -> list[dict[str, Any]]:
         return _rows_naming(run.path / f"{table}.csv", names, ("subject", "subject_a", "subject_b"))
 
-    decided, clusters = rows("subjects") or rows("decisions"), rows("clusters")
+    decided, clusters = rows("subjects") or rows("decisions") or rows("cases"), rows("clusters")
     return {
         "path": str(run.path),
         **{name: summary[name] for name in RUN_FACTS if name in summary},

@@ -1,15 +1,19 @@
-"""Which of a gallery's records belong to one subject, in a few bytes for each record.
+"""Which records belong to one subject, in a few bytes for each record.
 
-A subject is known here by the enrolment number of its first record. Ids and subjects' names stay
-in the gallery, and are read for the records that need them.
+A subject is known here by the number of its first record. Ids and subjects' names stay where they
+are stored, and are read for the records that need them.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
-from gpuiris.core.templates import Array, chunks
+from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.numbering import Numbered
+from gpuiris.search.presentations import Presenter
 
 # Names are grouped a bucket at a time. Each bucket takes one pass over the gallery's labels.
 BUCKET_RECORDS = 1 << 18
@@ -25,47 +29,52 @@ def _hashes(names: Array) -> Array:
     return hashes
 
 
+@dataclass
 class Subjects:
-    """`live` and `eyes` have an item for each enrolment number."""
+    """Each array has an item for each number of `records`: whether it is `live`, its side, its
+    subject's `first` record, and its bucket."""
 
-    def __init__(self, gallery: Gallery) -> None:
-        self.gallery = gallery
-        self.live = np.zeros(gallery.end, bool)
-        self.eyes = np.zeros(gallery.end, np.uint8)
-        # A record with no subject is its own, even if another's subject is spelled like its id.
-        self._first = np.arange(gallery.end, dtype=np.min_scalar_type(gallery.end))
-        self._buckets = min(MAX_BUCKETS, -(-gallery.end // BUCKET_RECORDS))
-        self._bucket = np.zeros(gallery.end, np.uint8)
-        self.any_named = False
-        self.count = 0
+    records: Numbered
+    live: Array
+    eyes: Array
+    first: Array
+    bucket: Array
+    presenter: Presenter = field(default_factory=Presenter)
+    any_named: bool = False
+
+    @classmethod
+    def in_gallery(cls, gallery: Gallery, presenter: Presenter) -> Self:
+        live, (eyes, bucket) = np.zeros(gallery.end, bool), np.zeros((2, gallery.end), np.uint8)
+        buckets = min(MAX_BUCKETS, -(-gallery.end // BUCKET_RECORDS))
         for segment in gallery.segments():
             labels, rows = segment.labels(), slice(segment.first, segment.first + len(segment))
-            self.live[rows], self.eyes[rows] = labels.ids != b"", labels.eyes
-            self._bucket[rows] = _hashes(labels.names) % self._buckets
-        for numbers in self.buckets():
-            self._group(numbers)
-
-    def _group(self, numbers: Array) -> None:
-        names = self.gallery.labels(numbers).subjects
-        named = names != b""
-        _, firsts, subject = np.unique(names[named], return_index=True, return_inverse=True)
-        self._first[numbers[named]] = numbers[named][firsts][subject]
-        self.any_named |= bool(named.any())
-        self.count += len(firsts) + int(np.count_nonzero(~named))
+            live[rows], eyes[rows] = labels.ids != b"", labels.eyes
+            bucket[rows] = _hashes(labels.names) % buckets
+        first = np.arange(gallery.end, dtype=np.min_scalar_type(gallery.end))
+        subjects = cls(gallery, live, eyes, first, bucket, presenter)
+        for numbers in subjects.buckets():
+            labels = gallery.labels(numbers)
+            first[numbers] = numbers[labels.first_of_subject()]
+            subjects.any_named |= bool((labels.subjects != b"").any())
+        return subjects
 
     def buckets(self) -> Iterator[Array]:
         """All the live records' numbers, a share at a time, with no subject split between two."""
-        for bucket in range(self._buckets):
+        for bucket in range(int(self.bucket.max(initial=0)) + 1):
             yield np.concatenate(
                 [
-                    chunk.start + np.flatnonzero((self._bucket[chunk] == bucket) & self.live[chunk])
-                    for chunk in chunks(len(self.live), SCAN_RECORDS)
+                    chunk.start + np.flatnonzero((self.bucket[chunk] == bucket) & self.live[chunk])
+                    for chunk in self.chunks(SCAN_RECORDS)
                 ]
             )
 
+    def chunks(self, size: int) -> list[slice]:
+        """Of all the numbers. There is at least one."""
+        return chunks(max(len(self.live), 1), size)
+
     def of(self, numbers: Array) -> Array:
         """The subject of each record."""
-        return self._first[numbers].astype(np.int64)
+        return self.first[numbers].astype(np.int64)
 
     def eye_of(self, numbers: Array) -> Array:
         """A number for each record that is shared by the records of its subject and side."""
@@ -73,13 +82,17 @@ class Subjects:
         return keys
 
     def names(self, subjects: Array) -> Array:
-        return self.gallery.labels(subjects).names
+        return self.records.labels(subjects).names
+
+    def views(self, views: Array) -> Templates:
+        """The templates of records as they were presented."""
+        return self.presenter.views(self.records.templates)(views)
 
     def records_of(self, subjects: Array) -> Array:
         """The numbers, in order, of all these subjects' records."""
         found = [
-            chunk.start + np.flatnonzero(np.isin(self._first[chunk], subjects) & self.live[chunk])
-            for chunk in chunks(len(self.live), SCAN_RECORDS)
+            chunk.start + np.flatnonzero(np.isin(self.first[chunk], subjects) & self.live[chunk])
+            for chunk in self.chunks(SCAN_RECORDS)
         ]
         return np.concatenate(found)
 
@@ -89,7 +102,7 @@ class Subjects:
         numbers = numbers[self.eyes[numbers] > 0]
         if not len(numbers):
             return np.full(subjects.shape, -1)
-        numbers = numbers[np.argsort(-self.gallery.valid_bits(numbers), kind="stable")]
+        numbers = numbers[np.argsort(-self.records.valid_bits(numbers), kind="stable")]
         keys, firsts = np.unique(self.eye_of(numbers), return_index=True)
         wanted = 3 * subjects + eyes
         indexes = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)

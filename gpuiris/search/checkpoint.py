@@ -17,10 +17,10 @@ from gpuiris.core.templates import Array, chunks
 from gpuiris.gallery.store import Store
 from gpuiris.gallery.stored_file import OpenFile, StoredFile
 
-FORMAT = 2  # format 1 has no COVERAGE file, and its marks name records, not subjects
+FORMAT = 3  # formats 1 and 2 keep their marks in other ways, and format 1 has no COVERAGE file
 RECORD = "record.h5"
 COVERAGE = "coverage.h5"
-ADMISSION = "admission.h5"  # `admit` keeps its results in place of parts
+ADMISSION = "admission.h5"  # `admit` keeps its labels here, and has no parts
 SAVE_SECONDS = 3.0
 PART_HITS = 1 << 20
 COLUMNS = tuple(Hits.__dataclass_fields__)

@@ -7,25 +7,20 @@ import numpy as np
 import xxhash
 
 from gpuiris.core.errors import InputError
-from gpuiris.core.records import Labels, first_repeat, quoted
+from gpuiris.core.records import Labels, Records, first_repeat, quoted
 from gpuiris.core.templates import Templates
 from gpuiris.formats.intake import Intake
 from gpuiris.search.probe_files import FiledProbes
 
 
 @dataclass(frozen=True)
-class Probes:
+class Probes(Records):
     """`digest` names the templates' bits, so that a resumed run can tell that they are the same."""
 
-    templates: Templates
-    labels: Labels
     digest: str
 
-    def __len__(self) -> int:
-        return len(self.labels)
-
     @classmethod
-    def read(cls, intake: Intake, first_number: int = 0) -> "Probes":
+    def read(cls, intake: Intake, first_number: int = 0, distinct_ids: bool = True) -> "Probes":
         """The bits go to unnamed files, so that memory does not grow with them.
 
         A record with no id is named by its index, counted from `first_number`.
@@ -43,7 +38,7 @@ class Probes:
 
         templates = FiledProbes.write(parts(), geometry)
         labels = Labels.join(label_parts)
-        if (repeat := first_repeat(np.sort(labels.ids))) is not None:
+        if distinct_ids and (repeat := first_repeat(np.sort(labels.ids))) is not None:
             raise InputError(
                 f"The id {quoted(repeat)} stands more than once in the probes. Give each its own; "
                 "files in different folders get theirs by --id-from path."

@@ -46,8 +46,8 @@ def _next_threshold(
     calibration = calibrate(gallery, backend, settings.scoring(gallery.geometry))
     looser_fpir = settings.fpir and settings.fpir > (earlier.fpir or DEFAULT_FPIR)
     if settings.threshold is not None or looser_fpir:
-        return Threshold.derive(calibration, len(gallery), settings, str(gallery.path))
-    return earlier.following(calibration, len(gallery), settings.fpir or earlier.fpir)
+        return Threshold.derive(calibration, gallery.population, settings, str(gallery.path))
+    return earlier.following(calibration, gallery.population, settings.fpir or earlier.fpir)
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from gpuiris.backends.protocol import Backend
 from gpuiris.core.errors import InputError
 from gpuiris.core.scores import Scoring
 from gpuiris.gallery import Gallery
-from gpuiris.search.calibration import Calibration, Tail, fit_calibration
+from gpuiris.search.calibration import COPY_SCORE, Calibration, Tail, fit_calibration
 from gpuiris.search.settings import DEFAULT_FPIR, Settings
 
 RETEST_SHARE = 1 / 32  # of the records, enrolled or removed since the last fit
+ONE_TO_ONE_RATE = 1e-3  # at which two impostors pass for captures of one eye
 TIGHTER_BY, LOOSER_BY = 0.003, 0.01  # smaller differences between two fits are chance
 
 
@@ -81,7 +82,7 @@ class Threshold:
         cls, gallery: Gallery, backend: Backend, scoring: Scoring, settings: Settings
     ) -> "Threshold":
         calibration = calibrate(gallery, backend, scoring)
-        return cls.derive(calibration, len(gallery), settings, str(gallery.path))
+        return cls.derive(calibration, gallery.population, settings, str(gallery.path))
 
     @classmethod
     def derive(
@@ -124,6 +125,17 @@ class Threshold:
             replace(kept, calibration=calibration, adopted=len(gallery)).save(gallery, scoring)
         calibration = replace(self.calibration, tails=(*self.calibration.tails, measured))
         return self.following(calibration, self.templates, self.fpir)
+
+    @property
+    def one_to_one(self) -> float:
+        """The far looser score that two captures must reach if they are given as one eye."""
+        return max(self.value, self.calibration.threshold(ONE_TO_ONE_RATE) or COPY_SCORE)
+
+    def for_chances(self, chances: int) -> float:
+        """The value for a search that gives each impostor so many chances."""
+        if not self.fpir or not self.templates:
+            return self.value
+        return min(self.value, self.calibration.threshold(self.fpir / (self.templates * chances)))
 
     def describe(self, pairs: int) -> dict[str, Any]:
         rate = self.calibration.false_rate(self.value)

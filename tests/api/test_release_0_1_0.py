@@ -98,7 +98,7 @@ def test_the_first_change_is_safe_from_a_kill():
             break
         described = gpuiris.info("g", verify=True)
         formats.add((described["format"], described["templates"]))
-    assert formats == {(1, 239), (2, 249)}
+    assert formats == {(1, 239), (3, 249)}
 
 
 @pytest.mark.parametrize("copied", ["manifest.json", "segment-*"])

@@ -78,7 +78,7 @@ def test_a_second_writer_is_told(gallery):
 
 def test_a_newer_format_and_other_peoples_folders_are_left_alone(gallery):
     manifest = Path("g/manifest.json")
-    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 3'))
+    manifest.write_text(manifest.read_text().replace('"format": 3', '"format": 4'))
     before = contents("g")
     for verb in (gpuiris.info, lambda path: gpuiris.enroll(path, PROBES)):
         with pytest.raises(GalleryError, match="Upgrade gpuiris"):

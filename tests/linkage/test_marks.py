@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import part, people, write_marks
 
@@ -99,3 +100,57 @@ def test_marks_follow_a_renamed_subject_and_outlast_a_replacement(where, pairs):
     result = gpuiris.dedup("g", since="marked")
     assert (f"{a}-L1", f"{b}-L1") in set(zip(result.pairs.id_a, result.pairs.id_b, strict=True))
     assert "=renamed" not in result.duplicates.subject_a
+
+
+@pytest.mark.parametrize("year", [2025, 2125])
+def test_the_later_time_wins_in_any_order_of_rows_and_files(year, pairs):
+    for pair, together in zip(pairs[0], (True, False), strict=False):
+        later = (*pair, "same", "kim", f"{year}-03-04T11:00:00Z")
+        earlier = (*pair, "different", "kim", f"{year}-03-04 09:00Z")
+        for rows in [(later, earlier)] if together else [(later,), (earlier,)]:
+            decide(*rows)
+        assert standing()[pair] == ("same", "kim")
+    with pytest.raises(InputError, match="'3/4/2025 9:00' cannot be read"):
+        decide((*pair, "different", "kim", "3/4/2025 9:00"))
+
+
+def test_an_undo_withdraws_only_its_reviewers_mark_and_a_reset_all(pairs):
+    pair = pairs[0][0]
+    decide((*pair, "same", "ana"), (*pair, "different", "ben"), (*pair, "undo", "ben"))
+    assert standing()[pair] == ("same", "ana")
+    decide((*pair, "reset", "ben"), (*pair, "unsure", "ben"))
+    assert standing()[pair] == ("unsure", "ben")
+
+
+def test_a_name_that_a_spreadsheet_has_changed_is_refused(here):
+    names = ["007", "7", "0042", "482100007919", "1234567890123456789", "gone", "other"]
+    gpuiris.enroll(
+        "g", part(ARRAYS, slice(14)) | {"subjects": np.repeat(names, 2)}, same_subjects=True
+    )
+    gpuiris.remove("g", subject="gone")
+    for name, record_id, message in (
+        ("7", ARRAYS["ids"][0], "is of the subject '007'"),
+        ("42", "", "but '0042' is"),
+        ("4.821E+11", ARRAYS["ids"][6], "is of the subject '482100007919'"),
+        ("4,821E+11", "", "rounded"),
+        ("1234567890123450000", "", "rounded"),
+    ):
+        Path("m.csv").write_text(f"subject_a;id_a;subject_b;mark\n{name};{record_id};other;same\n")
+        with pytest.raises(InputError, match=message):
+            gpuiris.decide("g", "m.csv")
+
+
+def test_a_mark_stays_with_the_person_when_records_change_hands(pairs):
+    (a, b), unrelated = pairs[0][0], pairs[1][0]
+    decide((a, b, "different"), (a, unrelated, "same"))
+    # The subject's first record proves to be someone else's, and another person takes a name.
+    Path("fix.csv").write_text(f"id,subject\n{a}-L1,split off\n")
+    gpuiris.relabel("g", "fix.csv")
+    assert (a, b) not in standing() and standing()[tuple(sorted([a, unrelated]))][0] == "same"
+    gpuiris.remove("g", [f"{unrelated}-L1", f"{unrelated}-R1"])
+    gpuiris.enroll("g", people(2, seed=9) | {"subjects": np.array([unrelated] * 2)})
+    assert not any(unrelated in pair for pair in standing())
+    # A person whose records were all removed by id is captured again.
+    gpuiris.remove("g", [f"{b}-L1", f"{b}-R1"])
+    gpuiris.enroll("g", part(ARRAYS, ARRAYS["subjects"] == b))
+    assert (a, b) not in standing() and ("split off", b) in standing()

@@ -1,1 +1,1 @@
-"""Decides on a batch of applicants before any of them is enrolled."""
+"""Decides on applications, and enrols those who are clear."""

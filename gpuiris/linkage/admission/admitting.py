@@ -1,35 +1,38 @@
 """One pass of `admit`: read the batch, search, decide, enrol, and write the results."""
 
-import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpuiris.core.errors import OutputError
-from gpuiris.core.files import make_folder
 from gpuiris.core.progress import log
 from gpuiris.core.provenance import Provenance
+from gpuiris.core.scores import Hits
+from gpuiris.core.templates import Array
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
-from gpuiris.gallery.journal import Entry
+from gpuiris.gallery.numbering import HELD
+from gpuiris.gallery.register import Register
 from gpuiris.gallery.writer import Writer, writing
-from gpuiris.linkage.admission.applicants import Applicants
-from gpuiris.linkage.admission.deciding import Decider
-from gpuiris.linkage.admission.matching import find_matches
-from gpuiris.linkage.admission.results import AdmissionResults
+from gpuiris.linkage.admission.applicants import ERASED, FRESH, Applicants, supersede_namesakes
+from gpuiris.linkage.admission.casefile import ID_TAKEN, NAME_TAKEN, Casefile
+from gpuiris.linkage.admission.matching import ApplicantSearch
+from gpuiris.linkage.admission.results import write_admission
+from gpuiris.linkage.admission.settling import latest_rulings, settle
 from gpuiris.linkage.decisions import DECISIONS
-from gpuiris.linkage.probe_matches import faults_of
-from gpuiris.linkage.run_folder import ADMIT_TABLES, RunFolder
-from gpuiris.search.checkpoint import Checkpoint
+from gpuiris.linkage.probe_matches import faults_of, status_table, unsearched_flags
+from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.linkage.status import OUTCOMES, Seen, statuses
+from gpuiris.search.presentations import Presenter
 from gpuiris.search.probes import Probes
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, local_backend
@@ -52,24 +55,17 @@ class Admission:
 
 @dataclass(frozen=True)
 class _Batch:
-    """`earlier` holds the journal's entries on this same batch, if it has been admitted before.
-
-    A record with no id is named by its index, counted from `first_number`.
-    """
+    """`numbering` is the journal's note of the batch. A record in memory that has no id is named
+    by its index, counted from the note's `first_number`."""
 
     probes: Probes
     intake: Intake
-    first_number: int
-    earlier: list[Entry]
-
-    @property
-    def first_pass(self) -> dict[str, Any] | None:
-        return self.earlier[0].admission if self.earlier else None
+    numbering: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Admitting:
-    gallery: Path
+    gallery: Path | Gallery
     inputs: Sequence[Input]
     reading: InputOptions
     settings: Settings
@@ -77,122 +73,188 @@ class Admitting:
     output: RunFolder | None
     dry_run: bool
     overwrite: bool
+    allow_erased: bool
 
     def execute(self) -> Admission:
         started = time.perf_counter()
-        # The lock is held through the search, so that two batches cannot both enrol one person.
-        with nullcontext(None) if self.dry_run else writing(self.gallery) as writer:
-            gallery = Gallery(self.gallery).pinned()
-            batch = self._read(gallery)
-            with self._workspace(batch.probes.digest) as scratch:
-                results, summary = self._decide(gallery, batch, writer, scratch)
-                summary["seconds"] = time.perf_counter() - started
-                if self.output:
-                    results.write(self.output, summary)
-        tables = (results.decisions, results.duplicates, results.doubtful, results.status)
-        return Admission(*tables, summary)
-
-    def _read(self, gallery: Gallery) -> _Batch:
-        """A batch that has been admitted before is read as it was then."""
-        entries = gallery.journal().entries
-        passes = [(entry, entry.admission) for entry in entries if entry.admission]
-        first_number = max([gallery.end, *(known["next_number"] for _, known in passes)])
-        intake = Intake(self.inputs, gallery, self.reading)
-        probes = Probes.read(intake, first_number)
-        earlier = [(entry, known) for entry, known in passes if known["digest"] == probes.digest]
-        if earlier:
-            known = earlier[0][1]
-            first_number = known["first_number"]
-            intake = Intake(self.inputs, gallery.as_of(tuple(known["stamp"])), self.reading)
-            probes = Probes.read(intake, first_number)
-        return _Batch(probes, intake, first_number, [entry for entry, _ in earlier])
-
-    @contextmanager
-    def _workspace(self, digest: str) -> Iterator[Path]:
-        """Claim the output, which the same batch may always use again. Yields a scratch folder."""
-        output = self.output
-        if output is None:
-            with tempfile.TemporaryDirectory(prefix="gpuiris-") as folder:
-                yield Path(folder)
-            return
-        with output.claimed(ADMIT_TABLES, may_replace=True):
-            held = Checkpoint.load(output.state)
-            if held and held.record.get("admission") != digest and not self.overwrite:
-                raise OutputError(
-                    f"{output.path} holds the results of other input. Choose another folder, or "
-                    "pass --overwrite."
+        with ExitStack() as stack:
+            # The lock is held through the search, so that two batches cannot both enrol one person.
+            writer = None if self.dry_run else stack.enter_context(writing(self.gallery))
+            register = writer.register if writer else Register.latest(self.gallery)
+            batch = self._read(register)
+            if self.output:
+                claim = self.output.claimed_for_admission(batch.probes.digest, self.overwrite)
+                record = stack.enter_context(claim)
+            elif not writer:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuiris-")))
+            scratch = writer.scratch if writer else self.output.scratch if self.output else folder
+            night = _Night(self, register, batch, scratch)
+            casefile = night.decide()
+            tables = night.tables(casefile)
+            summary = night.commit(writer, tables["decisions"])
+            summary["seconds"] = time.perf_counter() - started
+            if self.output:
+                applications = night.applications
+                first_records = casefile.stored_numbers(casefile.subjects_of(applications))
+                given = first_records[night.applicants.applicant], night.applicants.records.labels
+                write_admission(
+                    self.output, casefile, applications, tables, summary, record, [given]
                 )
-            output.withdraw_results()
-            shutil.rmtree(output.scratch, ignore_errors=True)
-            Checkpoint.clear(output.state)
-            Checkpoint(output.state, {"admission": digest}).save()
-            make_folder(output.scratch)
-            try:
-                yield output.scratch
-            finally:
-                shutil.rmtree(output.scratch)
+        return Admission(**tables, summary=summary)
 
-    def _setup(self, gallery: Gallery, batch: _Batch, applicants: Applicants) -> Setup:
-        """Each way of presenting an eye is another chance of a false match, with anyone."""
-        settings, first_pass = self.settings, batch.first_pass
-        if first_pass and not settings.given & {"threshold", "fpir", "max_shift", "score"}:
-            threshold = Threshold.restore(first_pass["threshold"])
-            return Setup.make(gallery, settings.inheriting(first_pass["scoring"]), None, threshold)
-        basis = gallery.as_of(tuple(first_pass["stamp"])) if first_pass else gallery
+    def _read(self, register: Register) -> _Batch:
+        """A batch that has been admitted before is numbered as it was then."""
+        notes = [entry.admission for entry in register.journal.entries if entry.admission]
+
+        def read(first_number: int) -> _Batch:
+            intake = Intake(self.inputs, register.gallery, self.reading)
+            probes = Probes.read(intake, first_number, distinct_ids=False)
+            numbers = {"first_number": first_number, "next_number": first_number + len(probes)}
+            return _Batch(probes, intake, {"digest": probes.digest} | numbers)
+
+        batch = read(max([register.gallery.end, *(note["next_number"] for note in notes)]))
+        earlier = next((note for note in notes if note["digest"] == batch.probes.digest), None)
+        if earlier is None:
+            return batch
+        numbered = np.arange(batch.numbering["first_number"], batch.numbering["next_number"])
+        if (batch.probes.labels.ids == numbered.astype("S")).any():
+            batch = read(earlier["first_number"])
+        return _Batch(batch.probes, batch.intake, earlier)
+
+
+class _Night:
+    """The `applicants` of one batch, each with the number of one of the `applications`."""
+
+    def __init__(self, asked: Admitting, register: Register, batch: _Batch, scratch: Path) -> None:
+        self._asked, self._register, self._batch = asked, register, batch
+        everyone = Applicants.of(batch.probes)
+        found = everyone.applications(register, asked.allow_erased)
+        self.applicants, self.applications = everyone.only(found != ERASED), found[found != ERASED]
+        self._erased = int(np.count_nonzero(found == ERASED))
+
+        gallery, settings = register.gallery, asked.settings
+        fresh_records = np.count_nonzero(self.applications[self.applicants.applicant] == FRESH)
+        self._compared = gallery.population
+        if fresh_records:
+            compared = len(gallery) + len(register.held) + int(fresh_records)
+            self._compared = max(self._compared, compared)
         backend, _ = local_backend(settings)
-        calibration = calibrate(basis, backend, settings.scoring(gallery.geometry))
-        chances = len(applicants.ways) * (len(basis) + len(applicants))
-        threshold = Threshold.derive(calibration, chances, settings, str(gallery.path))
-        return Setup.make(gallery, settings, None, threshold)
+        calibration = calibrate(gallery, backend, settings.scoring(gallery.geometry))
+        threshold = Threshold.derive(calibration, self._compared, settings, str(gallery.path))
+        setup = Setup.make(gallery, settings, None, threshold)
+        self._presenter = Presenter.for_gallery(gallery, batch.intake.encoder)
+        self._search = ApplicantSearch(register, setup, self._presenter, asked.provenance, scratch)
 
-    def _decide(
-        self, gallery: Gallery, batch: _Batch, writer: Writer | None, scratch: Path
-    ) -> tuple[AdmissionResults, dict[str, Any]]:
-        intake, first_pass = batch.intake, batch.first_pass
-        first_time = gallery.as_of(tuple(first_pass["stamp"])) if first_pass else None
-        applicants = Applicants.of(batch.probes, gallery, intake.encoder)
-        log.info(f"Searching each eye {'; '.join(applicants.ways)}.")
-        setup = self._setup(gallery, batch, applicants)
-        ranges = [np.arange(*entry.enrolled) for entry in batch.earlier]
-        admitted = np.concatenate([np.empty(0, np.int64), *ranges])
-        matches = find_matches(
-            setup,
-            applicants,
-            first_time,
-            admitted,
-            self.provenance,
-            scratch,
-            intake.sign_is_unknown,
+        records = self.applicants.records
+        faults = faults_of(batch.intake, records.labels)
+        flags = unsearched_flags(setup, records.templates, np.zeros(len(records), bool))
+        self._faults = np.where(faults != b"", faults, statuses(flags)[1])
+        self._summary: dict[str, Any] = {}
+
+    def _open_applications(self) -> Array:
+        """Enter those who are not repeats in the register, and return their numbers."""
+        register, applicants, fresh = self._register, self.applicants, self.applications == FRESH
+        rows = np.argsort(applicants.applicant, kind="stable")
+        rows = rows[fresh[applicants.applicant[rows]]]
+        applicant = (fresh.cumsum() - 1)[applicants.applicant[rows]]
+        now = int(datetime.fromisoformat(self._asked.provenance.time).timestamp())
+        added = register.add(applicants.records[rows], applicant, applicants.digests[fresh], now)
+        register.set_faults(register.captures_of(added), self._faults[rows])
+        self.applications[fresh] = added
+        return added
+
+    def _supersede_relabelled(self, hits: Hits) -> None:
+        """One who is held for a taken name or id is told to give the same captures another."""
+        register = self._register
+        copies = hits[(hits.differing == 0) & (hits.gallery >= HELD)]
+        older, newer = (
+            register.application_of(copies.gallery),
+            register.application_of(copies.probe),
         )
-        faults = faults_of(intake, batch.probes.labels)
-        outcome = Decider(applicants, matches, faults, admitted, scratch).outcome()
+        rows = latest_rulings(register, older)
+        told = np.flatnonzero(rows >= 0)
+        told = told[np.isin(register.rulings.reason[rows[told]], (NAME_TAKEN, ID_TAKEN))]
+        pairs, copied = np.unique([older[told], newer[told]], axis=1, return_counts=True)
+        usable = register.captures.application[register.captures.fault == b""]
+        older, newer = pairs[:, copied >= np.bincount(usable, minlength=1)[pairs[0]]]
+        older, firsts = np.unique(older, return_index=True)
+        register.supersede(older, newer[firsts], np.ones(len(older), bool))
 
-        decided = Counter(outcome.results.decisions.decision.tolist())
-        counts = {name: decided[name] for name in ("new", *DECISIONS)}
-        counts["enrolled"] = len(outcome.to_enrol) if writer else 0
-        if writer:
-            writer.append(applicants.records[outcome.to_enrol], "the batch")
-            if outcome.open_marks:
-                writer.set_marks(gallery.marks() + outcome.open_marks)
-            deciding = setup.settings.deciding()
-            admission = first_pass or {
-                "digest": batch.probes.digest,
-                "stamp": gallery.stamp,
-                "threshold": asdict(matches.setup.threshold),
-                "scoring": {name: deciding[name] for name in ("max_shift", "score")},
-                "first_number": batch.first_number,
-                "next_number": batch.first_number + len(applicants),
+    def decide(self) -> Casefile:
+        register, search = self._register, self._search
+        log.info(f"Searching each eye {'; '.join(self._presenter.ways)}.")
+        if self._asked.allow_erased:
+            register.forget_matches_with_erased(self.applications)
+        fresh = self._open_applications()
+        supersede_namesakes(
+            register, fresh, search.setup.threshold, "stamp" in self._batch.numbering
+        )
+        hits, set_aside, self._summary = search.search(fresh, self._batch.intake.sign_is_unknown)
+        register.set_faults(set_aside, np.full(len(set_aside), OUTCOMES[Seen.SET_ASIDE][1]))
+        self._supersede_relabelled(hits)
+        search.store(hits)
+        register.drop_unusable_bits()
+        register.close_gaps()
+        setup = search.setup
+        if len(fresh) or (len(self.applications) and not register.search):
+            register.search = {
+                "settings": setup.settings.deciding(),
+                "threshold": asdict(setup.threshold),
+                "mirror": self._presenter.mirror,
             }
-            writer.commit("admit", self.provenance, counts, intake.encoder, admission)
-        sizes = {
-            "templates": len(gallery),
-            "applicants": len(outcome.results.decisions),
-            "records": len(applicants),
-            "unmasked": intake.unmasked,
+        self.applications = register.standing(self.applications)
+        return settle(register, setup, np.unique(self.applications), fresh, search.again)
+
+    def tables(self, casefile: Casefile) -> dict[str, Table]:
+        subjects, labels = casefile.subjects_of(self.applications), self.applicants.records.labels
+        names = labels.names[np.unique(self.applicants.applicant, return_index=True)[1]]
+        pairs, label = casefile.every_pair, casefile.records.labels
+        a, b = pairs.evidence.a, pairs.evidence.b
+        pairs = pairs[np.isin(b, subjects) | (np.isin(a, subjects) & casefile.held[a])]
+        return {
+            "decisions": Table(**{**casefile.decisions_of(subjects).columns, "subject": names}),
+            "duplicates": pairs.duplicates_table(casefile.scoring, label),
+            "doubtful": pairs.doubtful_table(casefile.scoring, label),
+            "status": self._status(casefile, subjects[self.applicants.applicant]),
         }
-        return outcome.results, matches.summary | {
-            "searched": list(applicants.ways),
-            "dry_run": self.dry_run,
+
+    def _status(self, casefile: Casefile, subjects: Array) -> Table:
+        """`subjects` has that of each record as it was given."""
+        labels, stored = self.applicants.records.labels, np.flatnonzero(casefile.seen)
+        keys = zip(casefile.subjects.of(stored), casefile.records.labels(stored).ids, strict=True)
+        number_of = dict(zip(keys, stored.tolist(), strict=True))
+        numbers = np.array(
+            [number_of.get(key, -1) for key in zip(subjects, labels.ids, strict=True)], int
+        )
+        seen = np.append(casefile.seen, 0)[numbers] & (Seen.OTHER_SUBJECT | Seen.DOUBTED).value
+        faults = np.append(casefile.faults(np.arange(len(casefile.held))), b"")[numbers]
+        return status_table(labels, seen, np.where(faults != b"", faults, self._faults))
+
+    def commit(self, writer: Writer | None, decisions: Table) -> dict[str, Any]:
+        """Returns the summary."""
+        register, intake = self._register, self._batch.intake
+        decided = Counter(decisions.decision.tolist())
+        counts = {name: decided[name] for name in ("new", *DECISIONS)}
+        counts["enrolled"] = len(register.enrolling) if writer else 0
+        if writer:
+            writer.compared = self._compared
+            numbering = self._batch.numbering
+            writer.commit("admit", self._asked.provenance, counts, intake.encoder, numbering)
+        if self._erased:
+            log.warning(
+                f"{self._erased:,} applicants were left out, because these very captures have "
+                "been erased. To admit them all the same, pass --allow-erased."
+            )
+        sizes = {
+            "templates": len(register.gallery),
+            "applicants": len(decisions),
+            "records": len(self.applicants.records),
+            "unmasked": intake.unmasked,
+            "erased": self._erased,
+        }
+        return self._summary | {
+            "searched": list(self._presenter.ways),
+            "dry_run": self._asked.dry_run,
             "counts": sizes | counts,
             "ignored": intake.ignored,
         }

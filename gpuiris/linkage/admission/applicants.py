@@ -1,54 +1,122 @@
-"""A batch of applicants, in every way that an eye can be presented to evade a search."""
+"""A batch of applicants, and which of them the register knows already."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from datetime import datetime
+from typing import Self
 
 import numpy as np
+import xxhash
 
-from gpuiris.core.records import Labels, Records
-from gpuiris.core.templates import Array, Templates
-from gpuiris.gallery import Gallery
-from gpuiris.linkage.probe_matches import subject_numbers
-from gpuiris.search.probes import Probes
-from gpuiris.signals.mirrors import RECOGNITION_SAMPLE, mirrored, recognise
+from gpuiris.core.records import Records
+from gpuiris.core.templates import Array
+from gpuiris.gallery.marks import MARKED_RECORDS, MarkedSubject
+from gpuiris.gallery.register import Register
+from gpuiris.gallery.register_tables import DIGEST, State, capture_digests
+from gpuiris.linkage.marked_people import likeness
+from gpuiris.search.threshold import Threshold
 
-UPRIGHT = "upright"
+FRESH, ERASED = 0, -1  # in place of an application's number
 
 
 @dataclass(frozen=True)
 class Applicants:
-    """`presented` holds all the records in the first of the `ways`, then all in the second, and
-    so on. An applicant is known by the row of their first record."""
+    """`applicant` is each record's index into `digests`, which cover the labels and the bits."""
 
     records: Records
-    ways: tuple[str, ...]
-    presented: Templates
+    applicant: Array
+    digests: Array
 
     @classmethod
-    def of(cls, probes: Probes, gallery: Gallery, encoder: str | None) -> "Applicants":
-        upright, half = probes.templates, gallery.geometry.columns // 2
-        ways = {UPRIGHT: upright, "upside down": upright.rotated(half)}
-        encoder = encoder or recognise(gallery.sample(RECOGNITION_SAMPLE))
-        if encoder and (in_mirror := mirrored(upright, encoder)) is not None:
-            ways |= {"mirrored": in_mirror, "mirrored and upside down": in_mirror.rotated(half)}
-        return cls(Records(upright, probes.labels), tuple(ways), Templates.join([*ways.values()]))
+    def of(cls, records: Records) -> Self:
+        """A record that is given twice counts once."""
+        labels = records.labels
+        columns = (capture_digests(records.templates), labels.ids, labels.subjects, labels.eyes)
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        digests = np.array([xxhash.xxh3_128_digest(repr(row).encode()) for row in rows], DIGEST)
+        once = np.sort(np.unique(digests, return_index=True)[1])
+        if len(once) < len(records):
+            records, digests = records[once], digests[once]
+        _, applicant = np.unique(records.labels.first_of_subject(), return_inverse=True)
+        order = np.lexsort((digests, applicant))
+        starts = np.flatnonzero(np.diff(applicant[order], prepend=-1))
+        each = [xxhash.xxh3_128_digest(own.tobytes()) for own in np.split(digests[order], starts)]
+        return cls(records, applicant, np.array(each[1:], DIGEST))
 
-    def __len__(self) -> int:
-        return len(self.records)
+    def only(self, chosen: Array) -> Self:
+        """The applicants for whom `chosen` is true."""
+        if chosen.all():
+            return self
+        rows = chosen[self.applicant]
+        applicant = (chosen.cumsum() - 1)[self.applicant[rows]]
+        return type(self)(self.records[rows], applicant, self.digests[chosen])
 
-    @cached_property
-    def applicant(self) -> Array:
-        """For each record."""
-        return subject_numbers(self.records.labels)
+    def applications(self, register: Register, allow_erased: bool) -> Array:
+        """The application that stands for each one's repeat; or else FRESH, or ERASED."""
+        stored = register.applications.digest
+        repeated = np.flatnonzero(np.isin(stored, self.digests))
+        latest = dict(zip(stored[repeated].tolist(), repeated.tolist(), strict=True))
+        found = np.array([latest.get(digest, FRESH) for digest in self.digests.tolist()], np.int64)
+        found = register.standing(found)
+        _, with_records = register.records_of(np.unique(found))
+        erased = (found > 0) & ~np.isin(found, with_records)
+        erased[self.applicant[register.was_erased(self.records.templates)]] |= True
+        erased &= ~np.isin(found, with_records)
+        found[erased] = FRESH if allow_erased else ERASED
+        self._enter_those_of_format_2(register, found)
+        return found
 
-    @cached_property
-    def presented_labels(self) -> Labels:
-        return Labels.join([self.records.labels] * len(self.ways))
+    def _enter_those_of_format_2(self, register: Register, found: Array) -> None:
+        """Format 2 kept no applications. But its journal says which records `admit` enrolled."""
+        entries = [e for e in register.journal.entries if e.admission and "stamp" in e.admission]
+        if not entries:
+            return
+        gallery, rows = register.gallery, np.flatnonzero(found[self.applicant] == FRESH)
+        given = self.records[rows]
+        numbers = gallery.find("ids", given.labels.ids)
+        edges = np.ravel([entry.enrolled for entry in entries])
+        numbers = numbers[np.searchsorted(edges, numbers, "right") % 2 == 1]
+        enrolled = zip(
+            gallery.ids(numbers), capture_digests(gallery.templates(numbers)), strict=True
+        )
+        number_of = dict(zip(enrolled, numbers.tolist(), strict=True))
+        captures = zip(given.labels.ids, capture_digests(given.templates), strict=True)
+        record_of = {
+            applicant: number_of[capture]
+            for applicant, capture in zip(self.applicant[rows].tolist(), captures, strict=True)
+            if capture in number_of
+        }
+        known, time = list(record_of), datetime.fromisoformat(entries[-1].time).timestamp()
+        found[known] = added = register.add(given[:0], rows[:0], self.digests[known], int(time))
+        register.applications.state[added], register.applications.count[added] = State.ENROLLED, 1
+        register.applications.first[added] = list(record_of.values())
 
-    def record_of(self, presented_rows: Array) -> Array:
-        records: Array = presented_rows % max(len(self), 1)
-        return records
 
-    def way_of(self, presented_rows: Array) -> Array:
-        ways: Array = np.array(self.ways)[presented_rows // max(len(self), 1)]
-        return ways
+def supersede_namesakes(
+    register: Register, fresh: Array, threshold: Threshold, of_format_2: bool
+) -> None:
+    """An application under a held one's name stands in its place, if it is the same person's or
+    if nothing is kept of the held one. `of_format_2` says that this very batch was held then."""
+    captures = register.captures_of(fresh)
+    names = register.records.labels(captures).names
+    newer_by_name = dict(
+        zip(names.tolist(), register.application_of(captures).tolist(), strict=True)
+    )
+    namesakes = np.setdiff1d(register.find_held("names", names), captures)
+    older, firsts = np.unique(register.application_of(namesakes), return_index=True)
+    older_names = register.records.labels(namesakes[firsts]).names.tolist()
+    newer = np.array([newer_by_name[name] for name in older_names], np.int64)
+
+    numbers = register.captures_of(np.append(older, newer))
+    owners = register.application_of(numbers)
+
+    def person(application: int) -> MarkedSubject:
+        first, stop = np.searchsorted(owners, [application, application + 1])
+        return MarkedSubject(tuple(numbers[first:stop][:MARKED_RECORDS].tolist()), "")
+
+    pairs = [(person(one), person(other)) for one, other in zip(older, newer, strict=True)]
+    # Any rotation may match here, so the score is held stricter than the one-to-one threshold.
+    alike = likeness(pairs, register)[:, 0] <= (threshold.value + threshold.one_to_one) / 2
+    not_kept = ~np.isin(older, owners[register.records.valid_bits(numbers) > 0])
+    same_person = alike | (of_format_2 & (register.applications.digest[older] == b""))
+    replaced = same_person | not_kept
+    register.supersede(older[replaced], newer[replaced], same_person[replaced])

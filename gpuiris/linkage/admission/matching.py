@@ -1,79 +1,121 @@
-"""Searches a batch of applicants against the gallery and against itself."""
+"""Searches applications against everyone who is enrolled or held, and stores their matches."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpuiris.core.provenance import Provenance
-from gpuiris.core.scores import Hits
-from gpuiris.core.templates import Array
+from gpuiris.core.records import LEFT, RIGHT
+from gpuiris.core.scores import Hits, Scoring
+from gpuiris.core.templates import Array, Templates, index_in_run
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.numbering import HELD
+from gpuiris.gallery.register import Register
+from gpuiris.gallery.register_tables import Matches
 from gpuiris.gallery.scratch import scratch_gallery
-from gpuiris.linkage.admission.applicants import Applicants
-from gpuiris.linkage.probe_matches import WithProbes, doubts_among
+from gpuiris.linkage.doubts import PARTNERS
+from gpuiris.linkage.probe_matches import doubts_among
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.driver import search_for_probes
+from gpuiris.search.evasion import convincing
 from gpuiris.search.inversion import refuse_inverted
+from gpuiris.search.presentations import Presenter, signed_ways, with_ways
 from gpuiris.search.runners import find_hits, running
 from gpuiris.search.setup import Setup
 
-EXHAUSTIVE_BATCH = 4096  # records; a smaller batch does not repay an index of its own
+EXHAUSTIVE_RECORDS = 4096  # fewer do not repay an index
 
 
-@dataclass(frozen=True)
-class Matches:
-    """The matching `pairs` and their `doubts`, numbered as in `records`.
-
-    The probe is an applicant's record as presented. The other is an enrolled record, or an
-    earlier record of the batch, upright. `set_aside` has an item for each record of the batch.
-    """
-
-    setup: Setup
-    records: WithProbes
-    pairs: Hits
-    doubts: Array
-    set_aside: Array
-    summary: dict[str, Any]
-
-
-def _within_batch(setup: Setup, applicants: Applicants, aside: Array, scratch: Path) -> Hits:
-    if len(applicants) < 2:
+def _hits_among(setup: Setup, applicants: Gallery, probes: Templates) -> Hits:
+    if not len(applicants) or not len(probes):
         return Hits.join([])
-    batch = scratch_gallery(scratch / "batch", applicants.records.templates)
-    if len(batch) <= EXHAUSTIVE_BATCH:
-        batch_setup = replace(setup, gallery=batch, method=Exhaustive())
-    else:
-        batch_setup = Setup.make(batch, setup.settings, None, setup.threshold)
-    hits = find_hits(batch_setup, applicants.presented.hiding(aside))
-    return hits[hits.gallery < applicants.record_of(hits.probe)]
+    method = Exhaustive() if len(applicants) <= EXHAUSTIVE_RECORDS else setup.method
+    return find_hits(replace(setup, gallery=applicants, method=method), probes)
 
 
-def find_matches(
-    setup: Setup,
-    applicants: Applicants,
-    first_time: Gallery | None,
-    admitted: Array,
-    provenance: Provenance,
-    scratch: Path,
-    sign_is_unknown: bool,
-) -> Matches:
-    """When a batch is repeated, `first_time` is the gallery as it was back then, and
-    `admitted` lists the enrolment numbers that the batch was given. Those count as the batch's."""
-    checkpoint = Checkpoint(None, {} if first_time is None else {"decoys": None})
-    with running(setup) as runner:
-        found = search_for_probes(setup, runner, applicants.presented, checkpoint, provenance)
-        if sign_is_unknown:
-            refuse_inverted(found.setup, runner, applicants.records.templates, found.hits)
-    setup, end = found.setup, found.setup.gallery.end
-    in_gallery = found.hits[~np.isin(found.hits.gallery, admitted)]
-    in_batch = _within_batch(setup, applicants, found.set_aside, scratch)
-    pairs = Hits.join([in_gallery.offset(end, 0), in_batch.offset(end, end)])
-    records = WithProbes(setup.gallery, applicants.presented, applicants.presented_labels)
-    reference = setup if first_time is None else replace(setup, gallery=first_time)
-    _, doubts = next(iter(doubts_among(reference, records, pairs)))
-    by_way = found.set_aside.reshape(len(applicants.ways), len(applicants))
-    set_aside = np.logical_or.reduce(by_way)
-    return Matches(reference, records, pairs, doubts, set_aside, found.summary)
+def _telling(register: Register, hits: Hits) -> Hits:
+    """Less the matches with unusable captures, and those between the captures of one eye."""
+    held = np.flatnonzero(hits.gallery >= HELD)
+    ends = np.array([hits.probe[held], hits.gallery[held]])
+    captures, numbers = register.captures[ends - HELD], np.unique(ends)
+    sides = register.records.labels(numbers).eyes[np.searchsorted(numbers, ends)]
+    own = captures.application[0] == captures.application[1]
+    useful = (captures.application[1] > 0) & (captures.fault[1] == b"")
+    useful &= ~own | (sides[0] * sides[1] == LEFT * RIGHT)
+    return hits[np.setdiff1d(np.arange(len(hits)), held[~useful], assume_unique=True)]
+
+
+def _unknown(stored: Hits, hits: Hits) -> Hits:
+    """Those that are not `stored`, each once, whichever of its records was the probe."""
+    both = Hits.join([stored, hits])
+    keys = np.array([*np.sort([both.probe, both.gallery], axis=0), np.abs(signed_ways(both))])
+    order = np.lexsort(keys)
+    firsts = order[np.diff(keys[:, order], prepend=-1).any(axis=0)]
+    return both[np.sort(firsts[firsts >= len(stored)])]
+
+
+def _best_few(hits: Hits, scoring: Scoring) -> Hits:
+    """A flood of copies must not be stored as all its pairs. So each capture keeps its best few
+    matches among the enrolled and among the held, and its earliest. Whoever is cleared of these
+    is searched again."""
+    kind = 2 * hits.probe + (hits.gallery >= HELD)
+    by_score = np.lexsort((hits.gallery, -hits.rank_key(scoring), kind))
+    by_age = np.lexsort((hits.gallery, kind))
+    rank = index_in_run(kind[by_score])
+    return hits[np.union1d(by_score[rank < PARTNERS], by_age[rank == 0])]
+
+
+class ApplicantSearch:
+    """`setup` follows the decoys. `scratch` is a folder that does not exist yet."""
+
+    def __init__(
+        self,
+        register: Register,
+        setup: Setup,
+        presenter: Presenter,
+        provenance: Provenance,
+        scratch: Path,
+    ) -> None:
+        self._register, self.setup, self._presenter = register, setup, presenter
+        self._provenance, self._scratch = provenance, scratch
+
+    def search(
+        self, applications: Array, test_sign: bool = False
+    ) -> tuple[Hits, Array, dict[str, Any]]:
+        """Their captures' hits, the numbers of those that are set aside, and a summary.
+
+        With `test_sign`, captures that match only when they are inverted are refused.
+        """
+        register, ways = self._register, len(self._presenter.ways)
+        numbers = register.captures_of(applications)
+        probes = self._presenter.in_ways(register.records.templates(numbers))
+        with running(self.setup) as runner:
+            checkpoint = Checkpoint(None, {})
+            found = search_for_probes(self.setup, runner, probes, checkpoint, self._provenance)
+            if test_sign:
+                refuse_inverted(found.setup, runner, probes[: len(numbers)], found.hits)
+        self.setup, probes = found.setup, probes.hiding(found.set_aside)
+        parts = [found.hits, _hits_among(self.setup, register.held, probes).offset(0, HELD)]
+        first_new = HELD + register.held.end
+        if len(numbers) > 1 and numbers[-1] >= first_new:
+            batch = scratch_gallery(self._scratch, register.holding.templates)
+            in_batch = _hits_among(self.setup, batch, probes).offset(0, first_new)
+            parts.append(in_batch[in_batch.gallery < numbers[in_batch.probe % len(numbers)]])
+        hits = Hits.join(parts)
+        way, row = np.divmod(hits.probe, max(len(numbers), 1))
+        hits = with_ways(replace(hits, probe=numbers[row]), way)
+        set_aside = numbers[found.set_aside.reshape(ways, len(numbers)).any(axis=0)]
+        return hits[convincing(self.setup, self._presenter, hits)], set_aside, found.summary
+
+    def store(self, hits: Hits) -> None:
+        register, stored = self._register, self._register.matches
+        known = stored[stored.touching(np.unique(hits.probe))].hits
+        hits = _best_few(_unknown(known, _telling(register, hits)), self.setup.goal.scoring)
+        _, doubts = next(iter(doubts_among(self.setup, register.records, hits, self._presenter)))
+        register.matches = Matches.join([stored, Matches.of(hits, doubts)])
+
+    def again(self, applications: Array) -> None:
+        self.store(self.search(applications)[0])

@@ -1,113 +1,79 @@
-"""The tables and pages of `admit`. They are stored whole, so that a person can be taken out."""
+"""The results of `admit` and `cases`."""
 
-from __future__ import annotations
-
-import secrets
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from gpuiris.core.erasure import ERASED
-from gpuiris.core.files import make_folder, write_json
-from gpuiris.core.records import as_labels
+from gpuiris.core.records import Labels
 from gpuiris.core.templates import Array
-from gpuiris.formats.tables import Table, rows_of, write_csv
+from gpuiris.formats.tables import Table
 from gpuiris.gallery.store import Store
-from gpuiris.gallery.stored_file import StoredFile
-from gpuiris.linkage.erased import Erased
-from gpuiris.linkage.marks import DIFFERENT
-from gpuiris.linkage.review.content import PairsPiece, ReviewContent
-from gpuiris.linkage.review.writer import write_review
-from gpuiris.linkage.run_folder import ADMIT_TABLES, RunFolder
+from gpuiris.linkage.admission import casefile as reasons
+from gpuiris.linkage.admission.casefile import Casefile
+from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.linkage.run_results import review_content, write_results
 from gpuiris.search.checkpoint import ADMISSION
 
-TABLES = ("decisions", "status", "pairs", "records")
-REVIEW_ONLY = (
-    *("other_shift", "cluster", "contradicted", "note", "history"),
-    *("application_a", "application_b", "other_unusable", "presented", "evidence"),
-)
+# What to do about a held applicant: by the reason, and else by the decision.
+ADVICE = {
+    reasons.NAME_TAKEN: "Admit the same captures again under another name.",
+    reasons.ID_TAKEN: "Admit the same captures again under other ids.",
+    reasons.ID_TWICE: "Give each capture its own id, and admit them again.",
+    reasons.RETURNING: "Mark the pair same. To add the captures to the subject, use enroll.",
+    reasons.MATCHED_ERASED: "If this person may be enrolled, repeat admit with --allow-erased.",
+    reasons.NO_LONGER_HELD: "Run decide, or repeat admit, to enrol the applicant.",
+    b"recapture": "Capture the person again, and admit them under the same name.",
+    b"with candidate": "Mark the applicant's pairs, and give the saved marks to decide.",
+    b"without candidate": "Admit each person's captures under a name of their own.",
+}
 
 
-@dataclass(frozen=True)
-class AdmissionResults:
-    """`pairs` and `records` are as the review pages want them, with two `pictures` a pair."""
+def applied(casefile: Casefile, applications: Array) -> Array:
+    """The time of each application, as text."""
+    times = casefile.register.applications.time[applications].astype("datetime64[s]")
+    return np.strings.add(np.datetime_as_string(times), "+00:00")
 
-    decisions: Table
-    status: Table
-    pairs: Table
-    records: Table
-    pictures: Array
-    histogram: Array
 
-    @property
-    def duplicates(self) -> Table:
-        return rows_of(self.pairs, self.pairs.cluster > 0, (*REVIEW_ONLY, "doubt"))
+def _held_table(casefile: Casefile, subjects: Array) -> Table:
+    table, applications = casefile.decisions_of(subjects), casefile.applications(subjects)
+    kinds = np.where(table.candidate != "", b"with candidate", b"without candidate")
+    kinds = np.where(table.decision == "recapture", b"recapture", kinds).tolist()
+    given = zip(casefile.standing(subjects).reason.tolist(), kinds, strict=True)
+    advice = np.array([ADVICE.get(reason, ADVICE[kind]) for reason, kind in given], object)
+    more = {"application": applications, "applied": applied(casefile, applications)}
+    return Table(**table.columns, **more, advice=advice)
 
-    @property
-    def doubtful(self) -> Table:
-        undecided = (self.pairs.cluster == 0) & (self.pairs.mark != DIFFERENT)
-        return rows_of(self.pairs, undecided, REVIEW_ONLY)
 
-    def _store(self, path: Path) -> None:
-        arrays = {"pictures": self.pictures, "histogram": self.histogram}
-        for table in TABLES:
-            for name, column in getattr(self, table).columns.items():
-                is_text = column.dtype.kind in "TU"
-                arrays[f"{table}.{name}"] = as_labels(column.tolist()) if is_text else column
-        columns = {table: list(getattr(self, table).columns) for table in TABLES}
-        Store(arrays, columns).write(path)
-
-    @classmethod
-    def load(cls, folder: RunFolder) -> AdmissionResults:
-        stored = StoredFile(folder.state / ADMISSION, "Repeat the command `admit`.").open()
-        tables = {
-            table: Table(**{name: stored.read(f"{table}.{name}") for name in stored.note[table]})
-            for table in TABLES
-        }
-        return cls(**tables, pictures=stored.read("pictures"), histogram=stored.read("histogram"))
-
-    def write(self, folder: RunFolder, summary: dict[str, Any]) -> None:
-        folder.withdraw_results()
-        make_folder(folder.state)
-        self._store(folder.state / ADMISSION)
-        for name in ADMIT_TABLES:
-            write_csv(folder.path / f"{name}.csv", [getattr(self, name)])
-        piece = PairsPiece(
-            self.pairs, lambda rows: (self.pictures[rows, 0], self.pictures[rows, 1])
-        )
-        inconclusive = rows_of(self.status, self.status.status == "inconclusive", ("status",))
-        content = ReviewContent(
-            command="admit",
-            gallery=summary["gallery"],
-            run=str(folder.path.absolute()),
-            token=secrets.token_hex(8),
-            summary=summary,
-            pairs=lambda: [piece],
-            records=lambda: [self.records],
-            held=list,
-            inconclusive=lambda: [inconclusive],
-            conflicts=list,
-            histogram=self.histogram,
-        )
-        write_review(folder.path, content)
-        write_json(folder.summary, summary)
-
-    def without(self, erased: Erased) -> AdmissionResults:
-        """Less the rows that name an erased subject or record."""
-        pairs, decisions = self.pairs, self.decisions
-        kept = ~erased.in_rows(pairs)
-        notes = np.array(erased.redactor.redact_all(pairs.note.tolist()), pairs.note.dtype)
-        # The decision on another applicant stands, though its candidate can no longer be named.
-        candidate = decisions.candidate.copy()
-        candidate[erased.is_subject(candidate)] = ERASED
-        decisions = Table(**{**decisions.columns, "candidate": candidate})
-        return replace(
-            self,
-            decisions=rows_of(decisions, ~erased.in_rows(decisions)),
-            status=rows_of(self.status, ~erased.in_rows(self.status)),
-            pairs=rows_of(Table(**{**pairs.columns, "note": notes}), kept),
-            records=rows_of(self.records, ~erased.in_rows(self.records)),
-            pictures=self.pictures[kept],
-        )
+def write_admission(
+    folder: RunFolder,
+    casefile: Casefile,
+    applications: Array,
+    tables: Mapping[str, Table],
+    summary: dict[str, Any],
+    record: Mapping[str, Any],
+    given: Iterable[tuple[Array, Labels]] = (),
+) -> None:
+    """`tables` are about these `applications`. So that an erasure can find a person in them under
+    any name, each label is stored with a record's number: those of the casefile, and those `given`.
+    """
+    numbers = casefile.records.numbers
+    named = [(numbers, casefile.records.whole.labels(numbers)), *given]
+    labels = Labels.join([labels for _, labels in named])
+    arrays = {"numbers": np.concatenate([numbers for numbers, _ in named])}
+    arrays |= {"ids": labels.ids, "names": labels.names, "applications": applications}
+    Store(arrays).write(folder.state / ADMISSION)
+    subjects = np.unique(casefile.subjects_of(applications))
+    held = _held_table(casefile, subjects[casefile.held[subjects]])
+    status = tables.get("status")
+    content = review_content(
+        casefile,
+        folder,
+        record,
+        summary,
+        held=[held],
+        inconclusive=lambda: (
+            [] if status is None else [status.where(status.status == "inconclusive")]
+        ),
+    )
+    write_results(folder, {f"{name}.csv": [table] for name, table in tables.items()}, content)

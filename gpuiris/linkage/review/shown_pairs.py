@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from gpuiris.core.templates import Array, chunks
-from gpuiris.linkage.marks import DIFFERENT, SAME
+from gpuiris.gallery.marks import DIFFERENT, SAME
 from gpuiris.linkage.pictures import cell_text
 from gpuiris.linkage.review.content import PairsPiece
 from gpuiris.linkage.review.selection import ChosenPairs, PairSelection

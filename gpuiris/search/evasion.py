@@ -1,0 +1,60 @@
+"""Searches a gallery's own records upside down and mirrored, as applicants are searched."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from gpuiris.core.progress import track
+from gpuiris.core.scores import Hits
+from gpuiris.core.templates import Array, chunks
+from gpuiris.search.checkpoint import Checkpoint
+from gpuiris.search.presentations import Presenter, signed_ways, with_ways
+from gpuiris.search.runners import Runner, find_hits
+from gpuiris.search.setup import Setup
+
+RECORDS_AT_ONCE = 1 << 14
+SAVE_SECONDS = 60  # each save reads all of the checkpoint's pairs
+
+
+def convincing(setup: Setup, presenter: Presenter, hits: Hits) -> Array:
+    """Which matches stand. Each way of presenting an eye is another chance of a false match, so
+    those but the upright one need a stricter score."""
+    stricter = replace(setup.goal, threshold=setup.threshold.for_chances(len(presenter.ways)))
+    turned = signed_ways(hits) != 0
+    stands: Array = ~turned | stricter.matches(hits) if turned.any() else ~turned
+    return stands
+
+
+def _save(checkpoint: Checkpoint, searched: range, found: Hits) -> None:
+    """It is safe to repeat after a kill."""
+
+    def revised(later_records: range, hits: Hits) -> Hits | None:
+        if later_records.stop <= searched.start or later_records.start >= searched.stop:
+            return None
+        again = (hits.gallery >= searched.start) & (signed_ways(hits) != 0)
+        own = (found.gallery >= later_records.start) & (found.gallery < later_records.stop)
+        return Hits.join([hits[~again], found[own]]).by_later_record()
+
+    checkpoint.revise(revised)
+    checkpoint.set_record({**checkpoint.record, "evasion_done": searched.stop})
+
+
+def search_evasion(setup: Setup, runner: Runner, checkpoint: Checkpoint) -> None:
+    """Add to a finished de-duplication the pairs whose later record matches in another way than
+    upright. The record's `evasion_done` says how many records have been searched so."""
+    gallery, presenter = setup.gallery, Presenter(checkpoint.record["mirror"])
+    start = checkpoint.record["evasion_done"]
+    pairs = (gallery.end - start) * (len(presenter.ways) - 1) * gallery.end
+    found, last_save = [], time.monotonic()
+    with track("Searching other presentations", pairs, "pairs") as advance:
+        for chunk in chunks(gallery.end, RECORDS_AT_ONCE, start):
+            numbers = np.arange(chunk.start, chunk.stop)
+            records = gallery.templates(numbers).hiding(np.isin(numbers, checkpoint.set_aside))
+            hits = find_hits(setup, presenter.in_ways(records, first_way=1), runner, advance)
+            way, row = np.divmod(hits.probe, len(numbers))
+            hits = with_ways(replace(hits, probe=numbers[row]), way + 1)
+            found.append(hits[hits.gallery < hits.probe].swapped())
+            if chunk.stop == gallery.end or time.monotonic() - last_save > SAVE_SECONDS:
+                _save(checkpoint, range(start, chunk.stop), Hits.join(found))
+                start, found, last_save = chunk.stop, [], time.monotonic()
