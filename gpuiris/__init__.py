@@ -32,7 +32,7 @@ from gpuiris.evaluation.forest import Forest
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
 from gpuiris.linkage.admission.admitting import Admission
-from gpuiris.linkage.deduplication import Deduplication
+from gpuiris.linkage.dedup.deduplication import Deduplication
 from gpuiris.search.settings import Settings
 
 __all__ = [

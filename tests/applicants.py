@@ -9,8 +9,8 @@ from helpers import people
 import gpuiris
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import State
-from gpuiris.linkage import run_results
 from gpuiris.linkage.admission.settling import casefile_of, judging_setup
+from gpuiris.linkage.results import writing
 
 VISITS = [people(240, duplicates=0, visit=visit) for visit in range(4)]
 ENROLLED_PEOPLE = 40
@@ -59,7 +59,7 @@ def shown_pairs(gallery="g"):
     """The rows that the pages of `cases` show."""
     register = Register.latest(gallery)
     casefile = casefile_of(register, judging_setup(register), register.in_state(State.OPEN))
-    return [row for piece in run_results._pairs(casefile) for row in piece.table]
+    return [row for piece in writing._pairs(casefile) for row in piece.table]
 
 
 def save_marks(path, rows):

@@ -10,7 +10,7 @@ from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions
 from gpuiris.gallery import Gallery
 from gpuiris.linkage.admission.admitting import Admission, Admitting
-from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.linkage.results.folder import RunFolder
 from gpuiris.search.settings import Settings
 
 

@@ -16,7 +16,7 @@ from gpuiris.gallery.register_tables import State
 from gpuiris.linkage.admission.results import applied, write_admission
 from gpuiris.linkage.admission.settling import casefile_of, judging_setup
 from gpuiris.linkage.decisions import DECISIONS
-from gpuiris.linkage.run_folder import CASES, RunFolder
+from gpuiris.linkage.results.folder import CASES, RunFolder
 
 
 @dataclass(frozen=True, repr=False)

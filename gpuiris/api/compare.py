@@ -15,9 +15,9 @@ from gpuiris.core.templates import Templates
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, read_records
 from gpuiris.gallery import Gallery
-from gpuiris.linkage.doubts import DOUBTS, doubts_by_grade
-from gpuiris.linkage.pictures import agreeing_bits, picture
-from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.linkage.evidence.doubts import DOUBTS, doubts_by_grade
+from gpuiris.linkage.evidence.pictures import agreeing_bits, picture
+from gpuiris.linkage.results.folder import RunFolder
 from gpuiris.methods.base import Goal
 from gpuiris.search.artefacts import Grader
 from gpuiris.search.settings import Settings

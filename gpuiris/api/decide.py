@@ -17,10 +17,10 @@ from gpuiris.gallery.register_tables import State
 from gpuiris.gallery.writer import Writer, writing
 from gpuiris.linkage.admission.matching import ApplicantSearch
 from gpuiris.linkage.admission.settling import judging_setup, settle
-from gpuiris.linkage.groups import Groups
-from gpuiris.linkage.mark_sheets import read_marks
-from gpuiris.linkage.marked_people import likeness, locate
-from gpuiris.linkage.marks import DISPUTED, Verdicts
+from gpuiris.linkage.evidence.groups import Groups
+from gpuiris.linkage.marks.people import likeness, locate
+from gpuiris.linkage.marks.sheets import read_marks
+from gpuiris.linkage.marks.verdicts import DISPUTED, Verdicts
 from gpuiris.search.calibration import COPY_SCORE
 from gpuiris.search.presentations import Presenter
 from gpuiris.search.settings import Settings

@@ -7,10 +7,10 @@ from gpuiris.api.verbs import verb
 from gpuiris.core.files import PathLike
 from gpuiris.core.provenance import Provenance
 from gpuiris.gallery import Gallery
-from gpuiris.linkage.deduplication import Deduplication
+from gpuiris.linkage.dedup.deduplication import Deduplication
+from gpuiris.linkage.dedup.run import Run
+from gpuiris.linkage.results.folder import RunFolder
 from gpuiris.linkage.rule import Rule
-from gpuiris.linkage.run import Run
-from gpuiris.linkage.run_folder import RunFolder
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import opened
 

@@ -22,15 +22,15 @@ from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.formats.outputs import claim
 from gpuiris.formats.tables import Table, status_path, table_suffix, table_writer
 from gpuiris.gallery import Gallery
-from gpuiris.linkage.doubts import DOUBTS
-from gpuiris.linkage.probe_matches import (
+from gpuiris.linkage.evidence.doubts import DOUBTS
+from gpuiris.linkage.evidence.probes import (
     add_matches,
     doubts_of_hits,
     faults_of,
     status_table,
     unsearched_flags,
 )
-from gpuiris.linkage.status import status_counts
+from gpuiris.linkage.evidence.status import status_counts
 from gpuiris.methods.base import Goal
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.driver import search_for_probes

@@ -10,11 +10,11 @@ from gpuiris.core.progress import log
 from gpuiris.core.provenance import Provenance
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.register import Register
-from gpuiris.linkage.deduplication import Deduplication
-from gpuiris.linkage.mark_sheets import read_marks
+from gpuiris.linkage.dedup.deduplication import Deduplication
+from gpuiris.linkage.dedup.run import Run
+from gpuiris.linkage.marks.sheets import read_marks
+from gpuiris.linkage.results.folder import RunFolder
 from gpuiris.linkage.rule import Rule
-from gpuiris.linkage.run import Run
-from gpuiris.linkage.run_folder import RunFolder
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import opened
 

@@ -21,8 +21,8 @@ from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import State
 from gpuiris.gallery.writer import Writer, writing
-from gpuiris.linkage.erased import Erased
-from gpuiris.linkage.scrubbing import claim_for_scrubbing, scrub_result
+from gpuiris.linkage.results.erased import Erased
+from gpuiris.linkage.results.scrubbing import claim_for_scrubbing, scrub_result
 
 Names = Iterable[str | int] | str | int
 

@@ -11,8 +11,8 @@ from gpuiris.core.files import PathLike
 from gpuiris.core.records import as_labels
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.register import Register
-from gpuiris.linkage import subject_file
-from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.linkage.results import subject_file
+from gpuiris.linkage.results.folder import RunFolder
 
 
 @verb

@@ -14,9 +14,14 @@ from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
-from gpuiris.linkage import probe_matches
-from gpuiris.linkage.doubts import DOUBTS
-from gpuiris.linkage.status import FairChance
+from gpuiris.linkage.evidence.doubts import DOUBTS
+from gpuiris.linkage.evidence.probes import (
+    doubts_of_hits,
+    faults_of,
+    status_table,
+    unsearched_flags,
+)
+from gpuiris.linkage.evidence.status import FairChance
 from gpuiris.search.probes import Probes
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, opened
@@ -85,7 +90,7 @@ def _verified(setup: Setup, numbers: Array, probes: Probes, intake: Intake) -> V
     hits = setup.backend.score_pairs(probes.templates, enrolled, every_pair, goal.scoring, min_keys)
     hits = hits.renumbered(gallery=numbers)
     hits = hits[np.argsort(-hits.rank_key(goal.scoring), kind="stable")]
-    doubts, matching = probe_matches.doubts_of_hits(setup, None, probes, hits), goal.matches(hits)
+    doubts, matching = doubts_of_hits(setup, None, probes, hits), goal.matches(hits)
     pairs = Table(
         probe_id=probes.labels.ids[hits.probe],
         gallery_id=gallery.ids(hits.gallery),
@@ -93,9 +98,9 @@ def _verified(setup: Setup, numbers: Array, probes: Probes, intake: Intake) -> V
         match=matching,
         doubt=DOUBTS[doubts],
     )
-    flags = probe_matches.unsearched_flags(setup, probes.templates, np.zeros(len(probes), bool))
-    faults = probe_matches.faults_of(intake, probes.labels)
-    captures = probe_matches.status_table(probes.labels, flags, faults)
+    flags = unsearched_flags(setup, probes.templates, np.zeros(len(probes), bool))
+    faults = faults_of(intake, probes.labels)
+    captures = status_table(probes.labels, flags, faults)
     if (matching & (doubts == 0)).any():
         status, reason = "match", ""
     elif matching.any():

@@ -12,7 +12,7 @@ from gpuiris.core.templates import Array
 from gpuiris.evaluation.dataset import LabelledSet
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.scratch import scratch_gallery
-from gpuiris.linkage.groups import Groups
+from gpuiris.linkage.evidence.groups import Groups
 from gpuiris.search.runners import find_pairs
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup

@@ -11,9 +11,9 @@ from gpuiris.core.records import UNKNOWN_EYE
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
 from gpuiris.gallery.marks import SAME, UNSURE
-from gpuiris.linkage.doubts import DOUBTS, NO_DOUBT, ONLY_A_MARK
-from gpuiris.linkage.evidence import Evidence
-from gpuiris.linkage.marks import DISPUTED, REOPENED
+from gpuiris.linkage.evidence.doubts import DOUBTS, NO_DOUBT, ONLY_A_MARK
+from gpuiris.linkage.evidence.weighing import Evidence
+from gpuiris.linkage.marks.verdicts import DISPUTED, REOPENED
 from gpuiris.search.presentations import way_names
 
 # In order of precedence. A subject for whom nothing was found is new, or unique.

@@ -14,16 +14,16 @@ from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
 from gpuiris.gallery.marks import DIFFERENT, SAME
 from gpuiris.linkage import decisions
-from gpuiris.linkage.conflicts import Conflicts
 from gpuiris.linkage.decisions import RECAPTURE, REVIEW, Grounds
-from gpuiris.linkage.doubts import DOUBTS, ONLY_A_MARK
-from gpuiris.linkage.evidence import Evidence, gather_evidence, marked_pairs
-from gpuiris.linkage.groups import Groups
-from gpuiris.linkage.marks import DISPUTED, Verdicts
+from gpuiris.linkage.evidence.conflicts import Conflicts
+from gpuiris.linkage.evidence.doubts import DOUBTS, ONLY_A_MARK
+from gpuiris.linkage.evidence.groups import Groups
+from gpuiris.linkage.evidence.status import UNUSABLE, seen_in_matches, statuses
+from gpuiris.linkage.evidence.subjects import Subjects
+from gpuiris.linkage.evidence.weighing import Evidence, gather_evidence, marked_pairs
+from gpuiris.linkage.marks.verdicts import DISPUTED, Verdicts
 from gpuiris.linkage.rule import Rule
-from gpuiris.linkage.status import UNUSABLE, seen_in_matches, statuses
 from gpuiris.linkage.subject_pairs import SubjectPairs
-from gpuiris.linkage.subjects import Subjects
 from gpuiris.search.presentations import way_names, without_ways
 from gpuiris.search.setup import Setup
 

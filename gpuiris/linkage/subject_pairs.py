@@ -10,9 +10,9 @@ from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
 from gpuiris.gallery.marks import DIFFERENT, SAME
 from gpuiris.linkage.decisions import Grounds, grounds_in
-from gpuiris.linkage.doubts import DOUBTS, NO_DOUBT
-from gpuiris.linkage.evidence import Evidence, scores_of
-from gpuiris.linkage.marks import Verdicts
+from gpuiris.linkage.evidence.doubts import DOUBTS, NO_DOUBT
+from gpuiris.linkage.evidence.weighing import Evidence, scores_of
+from gpuiris.linkage.marks.verdicts import Verdicts
 
 LabelsOf = Callable[[Array], Labels]
 

@@ -258,7 +258,7 @@ def test_a_flood_of_copies_takes_bounded_memory(here, monkeypatch):
     for name, value in {
         "search.tasks.BATCH_PROBES": 16,
         "search.checkpoint.PART_HITS": 4096,
-        "linkage.evidence.PASS_PAIRS": 4096,
+        "linkage.evidence.weighing.PASS_PAIRS": 4096,
         "core.spool.MAX_HELD_BYTES": 0,
     }.items():
         monkeypatch.setattr(f"gpuiris.{name}", value)

@@ -78,7 +78,7 @@ def test_an_interrupted_search_is_resumed_and_new_input_is_not_skipped(monkeypat
 
     Path("job.toml").write_text(ENROL + DEDUP + 'output = "r"\nthreshold = 0.3\n')
     with monkeypatch.context() as patch:
-        patch.setattr("gpuiris.linkage.deduplication.write_results", interrupt)
+        patch.setattr("gpuiris.linkage.dedup.deduplication.write_results", interrupt)
         with pytest.raises(KeyboardInterrupt):
             gpuiris.run("job.toml")
         shutil.copytree("g", "interrupted")

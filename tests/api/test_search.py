@@ -170,10 +170,10 @@ def test_subjects_and_both_eyes(method, registry):
 
 def test_tables_do_not_depend_on_how_many_pairs_are_held_at_once(tied, monkeypatch):
     gpuiris.dedup("g", "whole", threshold=0.2)
-    monkeypatch.setattr("gpuiris.linkage.evidence.PASS_PAIRS", 50)
-    monkeypatch.setattr("gpuiris.linkage.evidence.SUBJECT_BINS", 100)
-    monkeypatch.setattr("gpuiris.linkage.subjects.BUCKET_RECORDS", 30)
-    monkeypatch.setattr("gpuiris.linkage.subjects.SCAN_RECORDS", 100)
+    monkeypatch.setattr("gpuiris.linkage.evidence.weighing.PASS_PAIRS", 50)
+    monkeypatch.setattr("gpuiris.linkage.evidence.weighing.SUBJECT_BINS", 100)
+    monkeypatch.setattr("gpuiris.linkage.evidence.subjects.BUCKET_RECORDS", 30)
+    monkeypatch.setattr("gpuiris.linkage.evidence.subjects.SCAN_RECORDS", 100)
     monkeypatch.setattr("gpuiris.linkage.findings.TABLE_ROWS", 100)
     monkeypatch.setattr("gpuiris.core.spool.MAX_HELD_BYTES", 10_000)
     monkeypatch.setattr("gpuiris.search.checkpoint.PART_HITS", 70)

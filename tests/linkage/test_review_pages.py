@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from gpuiris.core.templates import Templates
 from gpuiris.formats.tables import Table
-from gpuiris.linkage.pictures import MASKED, pictures
+from gpuiris.linkage.evidence.pictures import MASKED, pictures
 from gpuiris.linkage.review.sections import has_bridge
 from gpuiris.linkage.review.writer import review_files, write_review
 

@@ -29,9 +29,9 @@ from gpuiris.linkage.admission.matching import ApplicantSearch
 from gpuiris.linkage.admission.results import write_admission
 from gpuiris.linkage.admission.settling import latest_rulings, settle
 from gpuiris.linkage.decisions import DECISIONS
-from gpuiris.linkage.probe_matches import faults_of, status_table, unsearched_flags
-from gpuiris.linkage.run_folder import RunFolder
-from gpuiris.linkage.status import OUTCOMES, Seen, statuses
+from gpuiris.linkage.evidence.probes import faults_of, status_table, unsearched_flags
+from gpuiris.linkage.evidence.status import OUTCOMES, Seen, statuses
+from gpuiris.linkage.results.folder import RunFolder
 from gpuiris.search.presentations import Presenter
 from gpuiris.search.probes import Probes
 from gpuiris.search.settings import Settings

@@ -12,7 +12,7 @@ from gpuiris.core.templates import Array
 from gpuiris.gallery.marks import MARKED_RECORDS, MarkedSubject
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import DIGEST, State, capture_digests
-from gpuiris.linkage.marked_people import likeness
+from gpuiris.linkage.marks.people import likeness
 from gpuiris.search.threshold import Threshold
 
 FRESH, ERASED = 0, -1  # in place of an application's number

@@ -13,16 +13,16 @@ from gpuiris.gallery.numbering import HELD, Excerpt
 from gpuiris.gallery.register import Register
 from gpuiris.linkage import decisions
 from gpuiris.linkage.decisions import DUPLICATE, NOBODY, REVIEW, SOMEONE_ERASED, Grounds
-from gpuiris.linkage.doubts import NO_DOUBT, RECORD_GONE
-from gpuiris.linkage.evidence import Evidence, scores_of
+from gpuiris.linkage.evidence.doubts import NO_DOUBT, RECORD_GONE
+from gpuiris.linkage.evidence.groups import Groups
+from gpuiris.linkage.evidence.status import FairChance, Seen
+from gpuiris.linkage.evidence.subjects import Subjects
+from gpuiris.linkage.evidence.weighing import Evidence, scores_of
 from gpuiris.linkage.findings import Findings
-from gpuiris.linkage.groups import Groups
-from gpuiris.linkage.marked_people import locate, with_evidence
-from gpuiris.linkage.marks import Verdicts
+from gpuiris.linkage.marks.people import locate, with_evidence
+from gpuiris.linkage.marks.verdicts import Verdicts
 from gpuiris.linkage.rule import DEFAULT_RULE
-from gpuiris.linkage.status import FairChance, Seen
 from gpuiris.linkage.subject_pairs import SubjectPairs
-from gpuiris.linkage.subjects import Subjects
 from gpuiris.search.presentations import Presenter
 from gpuiris.search.setup import Setup
 

@@ -15,8 +15,8 @@ from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import Matches
 from gpuiris.gallery.scratch import scratch_gallery
-from gpuiris.linkage.doubts import PARTNERS
-from gpuiris.linkage.probe_matches import doubts_among
+from gpuiris.linkage.evidence.doubts import PARTNERS
+from gpuiris.linkage.evidence.probes import doubts_among
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.driver import search_for_probes

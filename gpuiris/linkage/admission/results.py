@@ -11,8 +11,8 @@ from gpuiris.formats.tables import Table
 from gpuiris.gallery.store import Store
 from gpuiris.linkage.admission import casefile as reasons
 from gpuiris.linkage.admission.casefile import Casefile
-from gpuiris.linkage.run_folder import RunFolder
-from gpuiris.linkage.run_results import review_content, write_results
+from gpuiris.linkage.results.folder import RunFolder
+from gpuiris.linkage.results.writing import review_content, write_results
 from gpuiris.search.checkpoint import ADMISSION
 
 # What to do about a held applicant: by the reason, and else by the decision.

@@ -10,7 +10,7 @@ from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import Rulings, State
 from gpuiris.linkage.admission.casefile import MATCHED_ERASED, Casefile
 from gpuiris.linkage.decisions import DECISIONS
-from gpuiris.linkage.marked_people import with_evidence
+from gpuiris.linkage.marks.people import with_evidence
 from gpuiris.search.calibration import Calibration
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup

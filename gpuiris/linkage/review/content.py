@@ -36,7 +36,7 @@ class PairsPiece:
     - `note`: the reviewers' notes;
     - `history`: the `history_text` of the pair's marks; empty if it has never had one.
 
-    `draw(rows)` gives two sets of `linkage.pictures.pictures` for those rows: of the matching
+    `draw(rows)` gives two sets of `evidence.pictures.pictures` for those rows: of the matching
     eyes and of the other eyes. It reads templates, so ask only for the rows that are shown.
     """
 

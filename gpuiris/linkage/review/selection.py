@@ -13,7 +13,7 @@ import numpy as np
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
 from gpuiris.gallery.marks import SAME
-from gpuiris.linkage.groups import Groups
+from gpuiris.linkage.evidence.groups import Groups
 
 # The most pairs that a section may have and still be shown whole. One `same` for each member
 # settles a cluster, but each doubtful pair needs a mark of its own, so many more are shown.

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuiris.core.templates import Array, chunks
 from gpuiris.gallery.marks import DIFFERENT, SAME
-from gpuiris.linkage.pictures import cell_text
+from gpuiris.linkage.evidence.pictures import cell_text
 from gpuiris.linkage.review.content import PairsPiece
 from gpuiris.linkage.review.selection import ChosenPairs, PairSelection
 

@@ -19,8 +19,8 @@ from gpuiris.gallery.numbering import HELD, Numbered
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import State
 from gpuiris.linkage.admission.settling import casefile_of, judging_setup
-from gpuiris.linkage.marked_people import locate
-from gpuiris.linkage.run_folder import RunFolder
+from gpuiris.linkage.marks.people import locate
+from gpuiris.linkage.results.folder import RunFolder
 
 RUN_FACTS = (
     *("time", "user", "version", "method", "settings", "method_settings", "threshold"),

@@ -10,8 +10,14 @@ from gpuiris.core.templates import Array, Templates
 from gpuiris.formats.intake import Intake
 from gpuiris.formats.tables import Table
 from gpuiris.gallery.numbering import Chained, InMemory, Numbered
-from gpuiris.linkage.doubts import PARTNERS, Doubts
-from gpuiris.linkage.status import INCONCLUSIVE, FairChance, Seen, seen_in_matches, statuses
+from gpuiris.linkage.evidence.doubts import PARTNERS, Doubts
+from gpuiris.linkage.evidence.status import (
+    INCONCLUSIVE,
+    FairChance,
+    Seen,
+    seen_in_matches,
+    statuses,
+)
 from gpuiris.search.artefacts import Grader
 from gpuiris.search.noise import too_noisy
 from gpuiris.search.presentations import Presenter

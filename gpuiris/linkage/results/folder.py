@@ -13,7 +13,7 @@ from gpuiris.core.files import LOCK, PARTIAL, locked, make_folder
 from gpuiris.formats.outputs import refuse_inside_gallery
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.stored_file import StoredFile
-from gpuiris.linkage.earlier_runs import bring_up_to_date
+from gpuiris.linkage.results.earlier_runs import bring_up_to_date
 from gpuiris.linkage.review.writer import review_files
 from gpuiris.search.checkpoint import FORMAT, RECORD, START_AFRESH, Checkpoint
 

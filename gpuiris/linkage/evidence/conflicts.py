@@ -8,8 +8,8 @@ from gpuiris.core.records import EYE_NAMES
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
-from gpuiris.linkage.groups import Groups
-from gpuiris.linkage.subjects import Subjects
+from gpuiris.linkage.evidence.groups import Groups
+from gpuiris.linkage.evidence.subjects import Subjects
 from gpuiris.search.rescoring import score_records
 from gpuiris.search.setup import Setup
 

@@ -29,10 +29,10 @@ from gpuiris.gallery.register import Register
 from gpuiris.gallery.stored_file import StoredFile
 from gpuiris.linkage.admission.results import write_admission
 from gpuiris.linkage.admission.settling import casefile_of, judging_setup
-from gpuiris.linkage.deduplication import Deduplication
-from gpuiris.linkage.erased import LABEL_COLUMNS, Erased
-from gpuiris.linkage.run import current_rule, rule_record
-from gpuiris.linkage.run_folder import TABLES, RunFolder, command_of
+from gpuiris.linkage.dedup.deduplication import Deduplication
+from gpuiris.linkage.dedup.run import current_rule, rule_record
+from gpuiris.linkage.results.erased import LABEL_COLUMNS, Erased
+from gpuiris.linkage.results.folder import TABLES, RunFolder, command_of
 from gpuiris.search.checkpoint import ADMISSION, Checkpoint
 from gpuiris.search.coverage import touching
 from gpuiris.search.settings import Settings

@@ -12,15 +12,15 @@ from gpuiris.core.records import LEFT, RIGHT, texts
 from gpuiris.formats.tables import Table
 from gpuiris.gallery.register import Register
 from gpuiris.linkage.decisions import DECISIONS, RECAPTURE, REVIEW
-from gpuiris.linkage.doubts import NO_DOUBT, Doubts
+from gpuiris.linkage.evidence.doubts import NO_DOUBT, Doubts
+from gpuiris.linkage.evidence.status import INCONCLUSIVE, FairChance, Seen, status_counts, statuses
+from gpuiris.linkage.evidence.subjects import Subjects
 from gpuiris.linkage.findings import Findings
-from gpuiris.linkage.marked_people import locate, with_evidence
-from gpuiris.linkage.marks import DISPUTED, Verdicts
+from gpuiris.linkage.marks.people import locate, with_evidence
+from gpuiris.linkage.marks.verdicts import DISPUTED, Verdicts
+from gpuiris.linkage.results.folder import RunFolder
+from gpuiris.linkage.results.writing import review_content, write_results
 from gpuiris.linkage.rule import Rule
-from gpuiris.linkage.run_folder import RunFolder
-from gpuiris.linkage.run_results import review_content, write_results
-from gpuiris.linkage.status import INCONCLUSIVE, FairChance, Seen, status_counts, statuses
-from gpuiris.linkage.subjects import Subjects
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.evasion import convincing
 from gpuiris.search.noise import noisy_records

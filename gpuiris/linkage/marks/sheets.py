@@ -19,8 +19,8 @@ from gpuiris.formats.sheets import read_sheet
 from gpuiris.gallery.marks import MARKED_RECORDS, MARKS, RESET, UNDO, Mark, MarkedSubject
 from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.register import Register
-from gpuiris.linkage.marked_people import likeness, locate, with_evidence
-from gpuiris.linkage.marks import own_time, standing
+from gpuiris.linkage.marks.people import likeness, locate, with_evidence
+from gpuiris.linkage.marks.verdicts import own_time, standing
 
 # What a page says that the reviewer saw: a record of each subject, and the two eyes' scores.
 _EVIDENCE = re.compile(r"(\d{1,15})~(\d{1,15}) at (\d\.\d+) and (\d\.\d+)")

@@ -11,14 +11,14 @@ from gpuiris.core.files import write_json
 from gpuiris.core.progress import track
 from gpuiris.core.templates import Array, chunks
 from gpuiris.formats.tables import Table, table_writer
-from gpuiris.linkage.doubts import DOUBTS
-from gpuiris.linkage.evidence import scores_of
+from gpuiris.linkage.evidence.doubts import DOUBTS
+from gpuiris.linkage.evidence.weighing import scores_of
 from gpuiris.linkage.findings import TABLE_ROWS, Findings
-from gpuiris.linkage.mark_sheets import evidence_text
-from gpuiris.linkage.marked_people import UNLIKE
+from gpuiris.linkage.marks.people import UNLIKE
+from gpuiris.linkage.marks.sheets import evidence_text
+from gpuiris.linkage.results.folder import RunFolder, command_of
 from gpuiris.linkage.review.content import PairsPiece, ReviewContent, score_histogram
 from gpuiris.linkage.review.writer import write_review
-from gpuiris.linkage.run_folder import RunFolder, command_of
 from gpuiris.search.presentations import way_names, without_ways
 
 

@@ -17,9 +17,9 @@ from gpuiris.core.provenance import Provenance
 from gpuiris.formats.tables import table_writer
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.marks import marks_without
-from gpuiris.linkage.deduplication import Deduplication
+from gpuiris.linkage.dedup.deduplication import Deduplication
+from gpuiris.linkage.results.folder import DEDUP_TABLES, RunFolder
 from gpuiris.linkage.rule import DEFAULT_RULE, Rule
-from gpuiris.linkage.run_folder import DEDUP_TABLES, RunFolder
 from gpuiris.search import recall
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.coverage import reconcile_pairs, touching

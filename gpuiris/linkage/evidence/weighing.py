@@ -12,9 +12,9 @@ from gpuiris.core.records import EYE_NAMES, LEFT, RIGHT, UNKNOWN_EYE, Labels
 from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
-from gpuiris.linkage.doubts import NO_DOUBT, ONLY_A_MARK
-from gpuiris.linkage.pictures import pictures
-from gpuiris.linkage.subjects import Subjects
+from gpuiris.linkage.evidence.doubts import NO_DOUBT, ONLY_A_MARK
+from gpuiris.linkage.evidence.pictures import pictures
+from gpuiris.linkage.evidence.subjects import Subjects
 from gpuiris.search.presentations import as_views, signed_ways, with_ways, without_ways
 from gpuiris.search.rescoring import score_records
 from gpuiris.search.setup import Setup

@@ -1,0 +1,1 @@
+"""A de-duplication of the whole gallery."""

@@ -1,0 +1,1 @@
+"""What matching pairs of records show: doubts, statuses, conflicts, and both eyes."""

@@ -1,0 +1,1 @@
+"""Reviewers' marks: their tables, whom they are about, and what they come to."""
