@@ -28,6 +28,7 @@ import gpuiris
 from bench.galleries import write_gallery
 from bench.harness import RESULTS, Record, flags
 from bench.recall import THRESHOLDS
+from bench.sieve import SIZES as SIEVE_SIZES
 from gpuiris.backends import choose
 from gpuiris.backends.cuda import CudaBackend
 from gpuiris.core.templates import Templates
@@ -118,10 +119,17 @@ class Bench:
         )
         return time.monotonic() - started, done.stdout
 
-    def dedup(self, name: str, count: int, threshold: float, memory_bytes: int = 0) -> None:
+    def dedup(
+        self,
+        name: str,
+        count: int,
+        threshold: float,
+        memory_bytes: int = 0,
+        method: str = "cascade",
+    ) -> None:
         """`command_seconds` includes calibration, tuning, indexing and the tables."""
         gallery, output = self.gallery(name, count), self.folder / "run"
-        options = flags(method="cascade", threshold=threshold, backend=self.backend, overwrite=True)
+        options = flags(method=method, threshold=threshold, backend=self.backend, overwrite=True)
         limit = {"CUPY_GPU_MEMORY_LIMIT": str(memory_bytes)} if memory_bytes else {}
         seconds = self.run(["-m", "gpuiris", "dedup", gallery, "-o", output, *options], **limit)[0]
         summary = json.loads((output / "summary.json").read_text())
@@ -140,6 +148,7 @@ class Bench:
         self, task: str, name: str, summary: dict[str, Any], seconds: float, **facts: Any
     ) -> None:
         pairs = summary["workload"]["pairs"]
+        sizes = SIEVE_SIZES if summary["method"] == "sieve" else ("bits", "queries", "wide_bits")
         self.record.add(
             task=task,
             set=name if self.data else f"synthetic {name}",
@@ -149,7 +158,7 @@ class Bench:
             pairs_per_second=pairs / summary["search_seconds"],
             command_seconds=seconds,
             estimated_miss_rate=summary["estimated_misses"]["rate"],
-            sizes=[summary["method_settings"].get(key) for key in ("bits", "queries", "wide_bits")],
+            sizes=[summary["method_settings"].get(key) for key in sizes],
             **facts,
         )
 
@@ -165,6 +174,11 @@ def _arrays(templates: Templates) -> dict[str, Any]:
 def cascade(bench: Bench) -> None:
     for threshold in (THRESHOLDS["lg"], 0.333, 0.322):
         bench.dedup("lg", 4 * MILLION, threshold)
+
+
+def sieve(bench: Bench) -> None:
+    """To set beside `cascade`'s row for the same gallery and threshold."""
+    bench.dedup("lg", 4 * MILLION, 0.333, method="sieve")
 
 
 def other_encoders(bench: Bench) -> None:
@@ -214,7 +228,7 @@ def peer(bench: Bench) -> None:
 
 
 PARTS: dict[str, Callable[[Bench], None]] = {
-    part.__name__: part for part in (cascade, methods, other_encoders, small_memory, peer)
+    part.__name__: part for part in (cascade, sieve, methods, other_encoders, small_memory, peer)
 }
 
 
@@ -238,17 +252,19 @@ def check(record: Record) -> bool:
 
 
 def main() -> None:
-    deadline = time.monotonic() + BENCHMARK_SECONDS
+    started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     parser.add_argument("--data", type=Path, default=os.environ.get("GPUIRIS_DATA"))
     parser.add_argument("--peer", type=Path, help="a checkout of philsippl/cuda-iris-matcher")
     parser.add_argument("--scratch", type=Path, help="by default, the system's temporary folder")
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
+    parser.add_argument("--seconds", type=float, default=BENCHMARK_SECONDS, help="in all")
     parser.add_argument("--backend", default="cuda")
     parser.add_argument("--check", action="store_true")
     parser.add_argument("--output", type=Path, default=RESULTS / "gpu.json")
     arguments = parser.parse_args()
+    deadline = started + arguments.seconds
     try:
         backend = choose(arguments.backend)[0]
     except gpuiris.GpuirisError as error:

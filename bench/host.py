@@ -26,15 +26,18 @@ from gpuiris.backends.cuda import CudaBackend
 from gpuiris.backends.cuda.device import Device
 from gpuiris.core.templates import Templates
 from gpuiris.gallery import Gallery
+from gpuiris.methods.base import Workload
+from gpuiris.methods.sieve.basis import SpectrumIndex
 from gpuiris.search.batching import MAX_JOINED_PROBES
 from gpuiris.search.indexing import build_indexes, index_paths
 from gpuiris.search.probe_files import FiledProbes
 from gpuiris.search.runners import LocalRunner, Runner, find_hits, find_pairs
 from gpuiris.search.setup import Setup
-from gpuiris.search.tasks import ranges_of_probes
+from gpuiris.search.tasks import ranges_of_probes, ranges_of_records
 from gpuiris.signals.distractors import splice
 
 THRESHOLD = 0.3547
+SIEVE_THRESHOLD, SIEVE_SCALE = 0.333, 7.5  # the sieve is for a larger gallery: 30 million
 HEAVY_SHARE = 8e-4  # of the masks, as among the IITD templates
 SOURCES = 2048
 WORKERS = 8  # in the case of an identification
@@ -125,6 +128,28 @@ def measure_identify(tuned: Setup, count: int, probe_count: int, filed: bool) ->
     return figures | {"driver_microseconds_per_probe": round(1e6 * driver_seconds / probe_count, 2)}
 
 
+def measure_sieve(segment: Gallery, count: int) -> dict[str, float]:
+    """A whole de-duplication of `count` records, with the sizes that it gets."""
+    settings = gpuiris.Settings(method="sieve", threshold=SIEVE_THRESHOLD, backend="cpu")
+    tuned = Setup.make(segment, settings).for_search(Workload(count, count, enrolled=True))
+    build_indexes(segment, tuned.method, tuned.backend)
+    cupy, gallery = StandIn(), _repeated(segment, count)
+    gallery.derived("basis", lambda: SpectrumIndex.of(segment))  # that of the stored index
+    setup = replace(tuned, gallery=gallery, backend=CudaBackend(Device(cupy), {}))
+    with _on_stand_in(setup) as runner:
+        started = time.process_time()
+        for _ in runner.run(setup, ranges_of_records(gallery), lambda pairs: None):
+            pass
+        seconds = time.process_time() - started - cupy.stand_in_seconds
+    return {
+        "templates": gallery.end,
+        "host_seconds": round(seconds, 1),
+        "waits": cupy.waits,
+        "launches": cupy.launches,
+        "uploaded_gb": round(cupy.uploaded_bytes / 1e9, 1),
+    }
+
+
 def _driver_seconds(runner: Any) -> float:
     """The processor time that more workers cannot share: this thread's and the scheduler's."""
     on_scheduler: float = runner.client.run_on_scheduler(lambda: time.thread_time())
@@ -187,6 +212,7 @@ def report(count: int, segment_rows: int = 1 << 16) -> dict[str, Any]:
             },
             "exhaustive": measure(setups["exhaustive"], count),
             "bloom": measure(setups["bloom"], count),
+            "sieve": measure_sieve(segment, round(SIEVE_SCALE * count)),
             "one_probe": {name: one_probe(setup, count // 4) for name, setup in setups.items()},
         }
 

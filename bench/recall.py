@@ -30,7 +30,7 @@ def _moved(bits: Array, shifts: Array) -> Array:
     return np.take_along_axis(bits, sources, axis=2)
 
 
-def _sector(masks: Array, share: float, random: Random) -> Array:
+def sector(masks: Array, share: float, random: Random) -> Array:
     count, _, columns = masks.shape
     starts = random.integers(columns, size=(count, 1, 1))
     inside: Array = (np.arange(columns) - starts) % columns < share * columns
@@ -57,7 +57,7 @@ def warped(codes: Array, masks: Array, random: Random) -> tuple[Array, Array]:
 def reflections(codes: Array, masks: Array, random: Random) -> tuple[Array, Array]:
     """Three sectors are all ones, and not masked."""
     for _ in range(3):
-        codes = codes | _sector(masks, 0.2, random)
+        codes = codes | sector(masks, 0.2, random)
     return codes, masks
 
 
@@ -78,7 +78,7 @@ SPOILERS: dict[str, Spoiler] = {
     "warped": warped,
     "reflections": reflections,
     "noisy sensor": noisy,
-    "half masked": masked(lambda masks, random: _sector(masks, 0.55, random)),
+    "half masked": masked(lambda masks, random: sector(masks, 0.55, random)),
     "alternate columns masked": masked(lambda masks, _: np.arange(masks.shape[2]) % 2 == 1),
     "speckled masks": masked(lambda masks, random: random.random(masks.shape, np.float32) < 0.6),
 }

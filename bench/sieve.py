@@ -22,7 +22,7 @@ import numpy as np
 import gpuiris
 from bench.galleries import write_gallery
 from bench.harness import RESULTS, Record, command, flags
-from bench.recall import SPOILERS, THRESHOLDS, kept
+from bench.recall import SPOILERS, THRESHOLDS, kept, masked, sector
 from gpuiris.core.templates import Templates
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.methods.planted import plant
@@ -34,6 +34,7 @@ from gpuiris.search.tasks import ranges_of_records
 MILLION = 1_000_000
 SLICE_PAIRS = 4e9
 PLANTED = 8000  # attempts at a mate
+HEAVY = {"three quarters masked": masked(lambda masks, random: sector(masks, 0.25, random))}
 SIZES = ("rounds", "probe_versions", "row_versions", "size", "copies")
 
 
@@ -108,7 +109,7 @@ def recall(record: Record, paths: list[Path], folder: Path, seed: int) -> None:
         setup = Setup.make(gpuiris.Gallery(folder / name), settings)
         exact = replace(setup, method=Exhaustive())
         counts = {"dedup": (len(find_pairs(setup)), len(find_pairs(exact)))}
-        for kind, spoil in SPOILERS.items() if name != "hard" else ():
+        for kind, spoil in (SPOILERS | HEAVY).items() if name != "hard" else ():
             spoiled = Templates.pack(*spoil(*sources.unpack(), np.random.default_rng(seed)))
             counts[kind] = kept(setup, spoiled)
         originals = np.resize(np.arange(len(sources)), PLANTED)

@@ -20,6 +20,7 @@ from gpuiris.core.templates import Array
 # Of a de-duplication of IITD `lg` templates among spliced ones, at the threshold 0.3547.
 CONFIRMED_SHARE = 4e-7  # of the pairs, which pass both stages of the screen
 MATCHED_SHARE = 5e-9  # of the pairs: 40,000 among four million records
+SIFTED_SHARE = 1e-8  # of the pairs, which the sieve makes candidates at the threshold 0.333
 MATCHES_AMONG_SCORED = 0.02
 GOOD_COUNTS = (1000, 8000, 0)  # a match's differing bits, valid bits and shift
 
@@ -141,9 +142,33 @@ class StandIn:
             descents, count, _, first_probe, first_row, rows = arguments[-7:-1]
             probes = descents // count
             self._list(arguments[13:17], first_probe, probes, first_row, rows, MATCHED_SHARE)
+        elif name == "enter":
+            self._enter(arguments)
+        elif name == "hold":
+            self._hold(arguments)
         elif name == "score_pairs":
             arguments[-1].content.fill = self._fill_scores
         self.stand_in_seconds += time.thread_time() - started
+
+    def _enter(self, arguments: Any) -> None:
+        """The entries are spread evenly over the buckets."""
+        lines, copies, writing, places = (arguments[at] for at in (1, 4, 8, 9))
+        if not writing:
+            each = places.content.entries
+            each.append(int(lines) * int(copies) // len(places))
+            places.content.fill = lambda counts: np.copyto(counts[:, 1:], np.array(each)[:, None])
+
+    def _hold(self, arguments: Any) -> None:
+        """The slots get random rows, of all the blocks up to this one."""
+        rows, held_from, slots = arguments[15], int(arguments[23]), arguments[24]
+        met = held_from - 1 + len(rows)
+
+        def fill(copy: Array) -> None:
+            count = self._random.poisson(SIFTED_SHARE * len(copy) * met)
+            places = self._random.integers(copy.size, size=count)
+            copy.ravel()[places] = 1 + self._random.integers(met, size=count)
+
+        slots.content.fill = fill
 
     def _fill_scores(self, scores: Array) -> None:
         scores[:: round(1 / MATCHES_AMONG_SCORED)] = GOOD_COUNTS

@@ -14,13 +14,13 @@ import numpy as np
 
 from gpuiris.backends.blocks import Block
 from gpuiris.backends.protocol import NO_STOP, Backend, Capacity
-from gpuiris.backends.spectra import DIMENSIONS, Candidates, ProbeSpectra
+from gpuiris.backends.spectra import DIMENSIONS, SIGN_BITS, Candidates, ProbeSpectra
 from gpuiris.core.limits import HitTally
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.stored_file import BUDGET
-from gpuiris.methods.base import Goal, Method
+from gpuiris.methods.base import Goal, Method, ProbeBatch, QueuedHits
 from gpuiris.methods.sieve import Sieve, costs
 from gpuiris.methods.sieve.basis import SpectrumIndex
 from gpuiris.search.tasks import (
@@ -34,6 +34,7 @@ from gpuiris.search.tasks import (
 PROBES_SHARE = 1 / 3  # of the memory. The rest is for a block of rows.
 VERSION_BYTES = 96  # beside four for each of its buckets
 DEVICE_RANGE_PROBES = 1 << 22  # a card finishes these in less time than a processor RANGE_PROBES
+FINISHED_BYTES = 1 << 26  # of the probes whose candidates are scored together
 MAX_ENTRIES = 1 << 29  # of one side in one round, so that every backend can number them
 
 
@@ -76,19 +77,6 @@ def _spectra(gallery: Gallery, backend: Backend, probe_range: ProbeRange) -> lis
     ]
 
 
-def _batches(gallery: Gallery, backend: Backend, probe_range: ProbeRange) -> list[ProbeRange]:
-    """Each within one segment, so that the gallery's own records need no copy."""
-    size = gallery.manifest.segment_rows
-    fitting = backend.capacity.batch_bytes // (5 * gallery.geometry.code_bytes)
-    size = min(size, 1 << fitting.bit_length() - 1) if fitting else size
-    edges = range(probe_range.start // size * size, probe_range.stop, size)
-    first, count = probe_range.start, len(probe_range)
-    return [
-        probe_range.part(slice(max(edge - first, 0), min(edge + size - first, count)))
-        for edge in edges
-    ]
-
-
 def _sift(
     gallery: Gallery,
     backend: Backend,
@@ -105,6 +93,18 @@ def _sift(
     pairs_per_row = probe_range.pairs(gallery) / min(gallery.end, first_stop + len(probes))
     sifting, share = method.sifting(gallery, goal), pairs_per_row / method.rounds
     return backend.sift(probes, blocks, sifting, lambda rows: advance(int(rows * share)))
+
+
+def _sifted_work(
+    gallery: Gallery, method: Sieve, probe_range: ProbeRange, segments: Sequence[int], sifted: Array
+) -> Counter[str]:
+    """The task's pairs, and the products that its `sifted` probes take on average."""
+    first, last = gallery.segment(segments[0]), gallery.segment(segments[-1])
+    stops = probe_range.numbers if probe_range.probes is None else np.full(len(sifted), NO_STOP)
+    met = stops.clip(first.first, last.first + len(last)) - first.first
+    products = int((met[sifted] * method.products_per_pair).astype(np.int64).sum())
+    bits = SIGN_BITS * products
+    return Counter(pairs=int(met.sum()), bucket_products=products, bit_comparisons=bits)
 
 
 def search_task(
@@ -126,18 +126,21 @@ def search_task(
     pairs, overfull = _sift(*task, probe_range, segments, searching, advance)
     searching[overfull], left[overfull] = False, True
 
-    tally, found, work = HitTally(), [], Counter[str](overfull_probes=len(overfull))
+    with_candidates = pairs[0, np.diff(pairs[0], prepend=-1) > 0]
+    finishing = np.flatnonzero(searching) if method.scans_heavy_rows else with_candidates
+    size = FINISHED_BYTES // (2 * gallery.geometry.code_bytes)
+    tally, found = HitTally(), []
+    work = _sifted_work(gallery, method, probe_range, segments, searching)
+    work["overfull_probes"] = len(overfull)
 
-    def keep(outcome: Outcome) -> None:
+    def search(rows: Array, queue: Callable[[ProbeBatch, Sequence[Block]], QueuedHits]) -> None:
+        outcome = queue_batch(*task, probe_range.only(rows), segments, queue)()
         found.append(tally.counted(outcome.hits))
         work.update(outcome.work)
 
-    for batch in _batches(gallery, backend, probe_range):
-        rows = slice(batch.start - probe_range.start, batch.stop - probe_range.start)
-        own = pairs[:, slice(*np.searchsorted(pairs[0], [rows.start, rows.stop]))]
-        finish = partial(method.queue_candidates, searching[rows], own - [[rows.start], [0]])
-        keep(queue_batch(*task, batch, segments, finish)())
-    # Each batch of the cascade passes over the whole index, so the probes left to it are gathered.
-    for batch in probe_range.only(np.flatnonzero(left)).parts(batch_size(gallery)):
-        keep(queue_batch(*task, batch, segments, method.queue)())
+    for rows in (finishing[chunk] for chunk in chunks(len(finishing), size)):
+        probe, number = pairs[:, slice(*np.searchsorted(pairs[0], [rows[0], rows[-1] + 1]))]
+        search(rows, partial(method.queue_candidates, np.searchsorted(rows, probe), number))
+    for chunk in chunks(int(left.sum()), batch_size(gallery)):
+        search(np.flatnonzero(left)[chunk], method.queue)
     return Outcome(Hits.join(found), work)

@@ -118,7 +118,7 @@ class CudaBackend:
         each = template_bytes(basis.geometry) + DIMENSIONS
         for chunk in chunks(len(templates), max(1, self.card.pass_bytes // each)):
             uploaded = DeviceTemplates.upload(self.device, [templates[chunk]])
-            spectra[chunk] = make_spectra(self.device, uploaded, basis).get()
+            spectra[chunk] = self.device.download(make_spectra(self.device, uploaded, basis))
         return spectra
 
     def sift(

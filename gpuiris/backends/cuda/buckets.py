@@ -12,7 +12,7 @@ from gpuiris.backends.blocks import Block
 from gpuiris.backends.cuda.card import LEAST_SURVIVORS, Card
 from gpuiris.backends.cuda.device import THREADS, WARP, Device, Long, OnDevice
 from gpuiris.backends.cuda.memory import TILE_ROWS, Claim, DeviceTemplates
-from gpuiris.backends.cuda.routes import SCREEN, Survivors
+from gpuiris.backends.cuda.routes import RUN_STEPS, SCREEN, Survivors
 from gpuiris.backends.cuda.screen import BLOCKS_PER_PART
 from gpuiris.backends.sketches import STEP_BITS
 from gpuiris.backends.spectra import (
@@ -29,8 +29,9 @@ from gpuiris.backends.spectra import (
 from gpuiris.core.templates import Array, chunks
 
 LINE_BYTES = 64
+STEP_PASSES = 3  # each side of a step takes this many times the memory of another search's step
 
-assert THREADS == COMPONENTS
+assert THREADS == COMPONENTS and 8 * LINE_BYTES == RUN_STEPS * STEP_BITS
 
 
 def make_spectra(device: Device, templates: DeviceTemplates, basis: Basis) -> OnDevice:
@@ -108,7 +109,8 @@ class _EntryRuns(NamedTuple):
 def _steps(starts: Array, most: int) -> Iterator[_EntryRuns]:
     """With at most so many entries on either side. `starts` is the probes' and the rows'."""
     for queries in chunks(int(starts[0, -1]), most):
-        first, last = np.searchsorted(starts[0], [queries.start, queries.stop - 1], "right") - 1
+        ends = np.array([queries.start, queries.stop - 1], starts.dtype)
+        first, last = np.searchsorted(starts[0], ends, "right") - 1
         for rows in chunks(int(starts[1, last + 1]), most, int(starts[1, first])):
             yield _EntryRuns(range(queries.start, queries.stop), range(rows.start, rows.stop))
 
@@ -119,7 +121,7 @@ class Sift:
     def __init__(self, card: Card, probes: ProbeSpectra, sifting: Sifting) -> None:
         self._card, self._probes, self._sifting = card, probes, sifting
         self._device = device = card.device
-        plain = card.routes.product(SCREEN, 8 * LINE_BYTES // STEP_BITS)
+        plain = card.routes.product(SCREEN, RUN_STEPS)
         self._product = plain.with_runs()
         spectra = device.upload_joined(probes.pieces)
         self._ours = _Side(device, spectra, sifting.probe_versions, sifting)
@@ -128,7 +130,7 @@ class Sift:
         self._turns = device.upload(sifting.turns)
         capacity = max(LEAST_SURVIVORS, card.list_bytes // (4 * device.processors))
         self._survivors = Survivors.allocate(device, device.processors, capacity)
-        self._step_entries = max(TILE_ROWS, card.pass_bytes // LINE_BYTES)
+        self._step_entries = max(TILE_ROWS, STEP_PASSES * card.pass_bytes // LINE_BYTES)
 
     def _launch(
         self, theirs: _Side, step: _EntryRuns, place: tuple[int, int], overflowed: OnDevice
@@ -176,7 +178,7 @@ class Sift:
         counts = device.zeros((2, self._sifting.buckets + 1), np.int32)
         ours.count(for_probes, self._states, counts[0][1:])
         theirs.count(for_rows, None, counts[1][1:])
-        starts = counts.get().cumsum(axis=1, dtype=np.int32)
+        starts = device.download(counts).cumsum(axis=1, dtype=np.int32)
         ours.fill(starts[0], self._states)
         theirs.fill(starts[1], None)
         # A step whose list overflowed is run again in halves. A pair that is held twice is one.
@@ -185,9 +187,8 @@ class Sift:
             flags = device.zeros(len(steps), np.int32)
             for index, step in enumerate(steps):
                 self._launch(theirs, step, place, flags[index:])
-            steps = [
-                half for index in np.flatnonzero(flags.get()) for half in steps[index].halves()
-            ]
+            overflowed = np.flatnonzero(device.download(flags))
+            steps = [half for index in overflowed for half in steps[index].halves()]
 
     def _resident_spectra(self, block: Block) -> OnDevice:
         def load() -> OnDevice:
@@ -206,4 +207,5 @@ class Sift:
                     self._round(theirs, number, place)
                     advance(rows)
                 del theirs, spectra  # before the next block's are allocated
-        return Candidates.of_slots(self._slots.get(), self._states.get() == OVERFULL, held_from)
+        slots, states = map(self._device.download, (self._slots, self._states))
+        return Candidates.of_slots(slots, states == OVERFULL, held_from)

@@ -13,6 +13,7 @@ from gpuiris.backends.cuda.routes import (
     BOUND,
     EXACT,
     ROOTS,
+    RUN_STEPS,
     SCREEN,
     Product,
     Survivors,
@@ -21,7 +22,7 @@ from gpuiris.backends.cuda.routes import (
 from gpuiris.backends.reference import count_common, similarity
 from gpuiris.core.templates import Array
 
-TRIAL_STEPS = (8, 5, 4)  # one length for each shape of hopper.cu's screen; the last is timed
+TRIAL_STEPS = (RUN_STEPS, 8, 5, 4)  # the sieve's, and one for each shape; the last is timed
 # How many tiles of queries, and how many of rows. For the roots, the two are numbers of nodes.
 # None stands for the card's number of processors.
 THOROUGH_TILES = (9, 32)
@@ -92,6 +93,23 @@ def _product_case(
     return launch, lambda: expected
 
 
+def _runs_are_right(device: Device, product: Product, row_tiles: int, survivors: Survivors) -> bool:
+    """Of the screen with a table of runs, which are empty, short and long."""
+    random, size = np.random.default_rng(0), 32 * product.steps
+    count = THOROUGH_TILES[0] + 2
+    runs = np.sort(random.integers(row_tiles + 1, size=(count, 2)))
+    runs[:3] = (0, row_tiles), (1, 1), (1, 2)
+    queries = _noise(random, count * product.lines, size)
+    rows, cuts = _noise(random, row_tiles * TILE_ROWS, size), np.full(len(queries), 2 * size + 28)
+    operands = device.upload(queries), device.upload(cuts, np.int32)
+    tiles, table = device.upload(_tiled(rows, TILE_ROWS)), device.upload(runs, np.uint32)
+    product.with_runs().screen_runs(device, *operands, tiles, table, survivors)
+    tile, (first, stop) = np.arange(len(rows)) // TILE_ROWS, runs.repeat(product.lines, axis=0).T
+    expected = (cuts <= count_common(queries, rows).T) & (first <= tile[:, None])
+    expected &= tile[:, None] < stop
+    return np.array_equal(_listed(survivors, expected.T.shape), expected.T)
+
+
 def _roots_case(device: Device, route: str, probes: int, roots: int) -> tuple[Any, ...]:
     """A launch on random nodes, the scores that it fills, and the nodes."""
     random = np.random.default_rng(0)
@@ -119,7 +137,10 @@ def is_right(device: Device, route: str, kind: str, steps: int, thorough: bool =
     launch, passing = _product_case(device, product, query_tiles, row_tiles, size, survivors)
     launch()
     expected = passing()
-    return np.array_equal(_listed(survivors, expected.shape), expected)
+    if not np.array_equal(_listed(survivors, expected.shape), expected):
+        return False
+    tries_runs = thorough and kind == SCREEN and steps == RUN_STEPS
+    return not tries_runs or _runs_are_right(device, product, row_tiles, survivors)
 
 
 def rate(device: Device, route: str, kind: str) -> float:

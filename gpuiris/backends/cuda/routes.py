@@ -10,6 +10,7 @@ SCREEN, BOUND, EXACT, ROOTS = "screen", "bound", "exact", "roots"
 KINDS = (SCREEN, BOUND, EXACT, ROOTS)
 
 SLICE_BITS = 1024  # a plane of exhaustive search is a whole number of these
+RUN_STEPS = 2  # the length of the lines that `screen_runs` is used for, and tried on
 MAX_RUN = 128  # tiles of rows that a block of hopper.cu's screen takes with one tile of queries
 
 

@@ -9,10 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from gpuiris.backends.blocks import Block, Part
 from gpuiris.backends.protocol import Backend
 from gpuiris.backends.sketches import LEVELS
-from gpuiris.backends.spectra import COMPONENTS, FULL_CORRELATION, RANKS, SIGN_BITS, Sifting
+from gpuiris.backends.spectra import COMPONENTS, FULL_CORRELATION, RANKS, Sifting
 from gpuiris.core.scores import Hits, Scoring
 from gpuiris.core.templates import Array, Geometry
 from gpuiris.gallery import Gallery
@@ -20,6 +22,7 @@ from gpuiris.methods.base import Goal, Method, Options, ProbeBatch, QueuedHits, 
 from gpuiris.methods.cascade import DEFAULT_RECALL as CASCADE_RECALL
 from gpuiris.methods.cascade import Cascade
 from gpuiris.methods.cascade.heavy import scan_heavy_rows
+from gpuiris.methods.cascade.tuning import MIN_TEMPLATES
 from gpuiris.methods.sieve import costs
 from gpuiris.methods.sieve.basis import SpectrumIndex, has_spectrum
 from gpuiris.methods.sieve.tuning import Tuner
@@ -88,6 +91,8 @@ class Sieve(Method):
             return "buckets find matches, and do not rank"
         if not has_spectrum(goal.scoring.geometry):
             return f"codes of {goal.scoring.geometry} bits have no spectrum"
+        if len(gallery) < MIN_TEMPLATES:
+            return UNPAID
         if self.cascade.exact:
             return UNREACHABLE
         if records := self.pinned.get("records"):
@@ -155,28 +160,32 @@ class Sieve(Method):
             self.slots,
         )
 
-    def unsifted(self, valid_bits: Array, geometry: Geometry) -> Array:
-        """Which probes are left to the cascade for their masks.
+    @property
+    def products_per_pair(self) -> float:
+        """On average, if the buckets are equally full."""
+        shifts, buckets = self.probe_versions * self.row_versions, 4 * self.size**2
+        return self.rounds * shifts * self.copies**2 / buckets
 
-        A normalised score asks more agreement of fewer bits, just as a correlation does. So under
-        that score even heavy templates are sifted.
-        """
+    @property
+    def scans_heavy_rows(self) -> bool:
+        """A normalised score asks more agreement of fewer bits, just as a correlation does. So
+        under that score even heavy templates are sifted."""
+        return not self.cascade.normalised
+
+    def unsifted(self, valid_bits: Array, geometry: Geometry) -> Array:
+        """Which probes are left to the cascade for their masks."""
         usual = self.cascade.usual_level * geometry.bits / LEVELS
         least = max(self.cascade.least_valid_bits, LEAST_VALID_FOR_RAW * usual)
-        return (valid_bits > 0) & (valid_bits < least) & (not self.cascade.normalised)
+        return (valid_bits > 0) & (valid_bits < least) & self.scans_heavy_rows
 
     def queue_candidates(
-        self, searching: Array, pairs: Array, batch: ProbeBatch, blocks: Sequence[Block]
+        self, probes: Array, numbers: Array, batch: ProbeBatch, blocks: Sequence[Block]
     ) -> QueuedHits:
-        """Finish the search of the probes that were `searching`, whose candidates are `pairs`."""
-        shifts, buckets = self.probe_versions * self.row_versions, 4 * self.size**2
-        met_in_buckets = self.rounds * shifts * self.copies**2 / buckets  # on average
-        products = batch.rows_met(blocks) * searching * met_in_buckets
-        batch.spend("bucket_products", products, SIGN_BITS)
-        hits = batch.score(blocks, *pairs)
-        if self.cascade.normalised:
+        """Finish the search of a sifted batch, whose `probes` have these records as candidates."""
+        hits = batch.score(blocks, probes, numbers)
+        if not self.scans_heavy_rows:
             return lambda: hits
-        heavy = scan_heavy_rows(batch, blocks, searching)
+        heavy = scan_heavy_rows(batch, blocks, np.ones(len(batch.probes), bool))
         return lambda: Hits.join([hits, heavy()]).distinct()
 
     def indexes(self, gallery: Gallery) -> list[Method]:

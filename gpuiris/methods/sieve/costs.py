@@ -23,9 +23,9 @@ TASK_SEGMENTS = 256
 TASK_ROWS = TASK_SEGMENTS * MAX_SEGMENT_ROWS
 
 VERSION_NS = 100  # to rank one version in one round
-GROUP_NS, ENTRY_NS = 8, 6  # for each of its directions of the first list, and each of its buckets
+GROUP_NS, ENTRY_NS = 8, 12  # for each of its directions of the first list, and each of its buckets
 BUCKET_NS, PRODUCT_NS = 15, 0.2
-SURVIVOR_NS = 100  # to correlate a pair whose signs agree
+SURVIVOR_NS = 160  # to correlate a pair whose signs agree
 SCORED_BIT_NS = 0.005  # for each bit and shift of a candidate
 SPECTRUM_BIT_NS = 1.3  # for each bit of a template
 CASCADE_BIT_NS = 1.6e-4  # for each bit of each query of a pair

@@ -26,12 +26,12 @@ from gpuiris.core.templates import Array, Templates
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.store import Store
 from gpuiris.methods.base import Goal, Workload
+from gpuiris.methods.cascade.tuning import MIN_MATES, MIN_TEMPLATES
 from gpuiris.methods.planted import plant
 from gpuiris.methods.sieve.costs import MAX_ROUNDS, Choice, Trial, cheapest
 
 SAMPLE, SAMPLE_BITS = 4096, 1 << 26
 SEEDS = (0, 1)  # of the attempts at a mate for each sampled template
-MIN_MATES = 500
 IMPOSTOR_PROBES = 1024
 QUANTILES = 100
 WEAK_SHARE = 1 / 8  # of the misses that `recall` allows: mates that correlate too little
@@ -101,7 +101,7 @@ class Tuner:
 
     def _measure(self) -> dict[str, Any]:
         (mates, originals), max_shift = self._mates, self._goal.scoring.max_shift
-        if len(mates) < MIN_MATES:
+        if len(mates) < MIN_MATES or len(self._sample) < MIN_TEMPLATES:
             return {"trials": [], "spread": 1}
         terms, trials = _components(mates) * _components(self._spectra[originals]).conj(), []
         for count in SHIFT_COUNTS:
