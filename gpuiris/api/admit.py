@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpuiris.api.verbs import verb
+from gpuiris.core.checks import require_choice
 from gpuiris.core.files import PathLike
 from gpuiris.core.provenance import Provenance
 from gpuiris.formats.inputs import Input
@@ -11,6 +12,7 @@ from gpuiris.formats.intake import InputOptions
 from gpuiris.gallery import Gallery
 from gpuiris.linkage.admission.admitting import Admission, Admitting
 from gpuiris.linkage.results.folder import RunFolder
+from gpuiris.linkage.rule import DEFAULT_EYES, EYE_RULES
 from gpuiris.search.settings import Settings
 
 
@@ -20,6 +22,7 @@ def admit(
     *inputs: Input,
     output: PathLike | None = None,
     labels: PathLike | None = None,
+    eyes: str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     allow_erased: bool = False,
@@ -47,8 +50,10 @@ def admit(
     change. An application that comes again gets its standing decision. One whose person has been
     erased is left out, unless `allow_erased`.
 
-    Inputs are given as to `enroll`. The keywords from `method` on are the fields of `Settings`.
+    Inputs are given as to `enroll`, and `eyes` as to `dedup`.
+    The keywords from `method` on are the fields of `Settings`.
     """
+    require_choice("eyes", eyes or DEFAULT_EYES, EYE_RULES)
     settings = Settings.from_keywords(
         method=method,
         backend=backend,
@@ -74,5 +79,6 @@ def admit(
         dry_run=dry_run,
         overwrite=overwrite,
         allow_erased=allow_erased,
+        eyes=eyes or DEFAULT_EYES,
     )
     return admitting.execute()

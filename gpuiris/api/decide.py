@@ -21,6 +21,7 @@ from gpuiris.linkage.evidence.groups import Groups
 from gpuiris.linkage.marks.people import likeness, locate
 from gpuiris.linkage.marks.sheets import read_marks
 from gpuiris.linkage.marks.verdicts import DISPUTED, Verdicts
+from gpuiris.linkage.rule import DEFAULT_EYES
 from gpuiris.search.calibration import COPY_SCORE
 from gpuiris.search.presentations import Presenter
 from gpuiris.search.settings import Settings
@@ -86,7 +87,10 @@ def _settle_the_held(writer: Writer, provenance: Provenance) -> Pairs:
         assert register.search is not None
         setup = Setup.make(register.gallery, Settings(**register.search["settings"]))
         presenter = Presenter(register.search.get("mirror"))
-        ApplicantSearch(register, setup, presenter, provenance, writer.scratch).again(applications)
+        eyes = register.search.get("eyes", DEFAULT_EYES)
+        ApplicantSearch(register, setup, presenter, eyes, provenance, writer.scratch).again(
+            applications
+        )
 
     casefile = settle(register, judging_setup(register), held, held[:0], search)
     return _named(register, casefile.stored_numbers(casefile.contradicted))

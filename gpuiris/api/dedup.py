@@ -45,9 +45,10 @@ def dedup(
     folder; with `parquet`, the tables as Parquet too. With `since`, an earlier run's folder, only
     the records enrolled after that run are searched, and the tables cover the whole gallery.
 
-    Two subjects are duplicates if "either" of their eyes matches (the default), or only if `eyes`
-    is "both". With `same_side`, a left eye that matches a right one does not count. With
-    `evasion`, each eye is also searched upside down and mirrored, as `admit` searches it.
+    Two subjects are duplicates if either of their eyes matches. By default they are for review if
+    the two match only "together"; with `eyes` of "either", each eye is judged alone, and with
+    "both" a duplicate needs two. With `same_side`, a left eye that matches a right one does not
+    count. With `evasion`, each eye is also searched upside down and mirrored, as `admit` does.
 
     The keywords from `method` on are the fields of `Settings`. One that is left out comes from
     the run that is resumed or built on, and else has its default.

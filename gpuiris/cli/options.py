@@ -38,7 +38,8 @@ AllowMismatch = Annotated[
 ]
 
 Eyes = Annotated[
-    str | None, Option(help="Whether 'either' eye (the default) or 'both' must match.")
+    str | None,
+    Option(help="Judge the eyes 'together' (the default), or need 'either' or 'both' to match."),
 ]
 SameSide = Annotated[
     bool | None,

@@ -11,7 +11,7 @@ from gpuiris.core.records import UNKNOWN_EYE
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
 from gpuiris.gallery.marks import SAME, UNSURE
-from gpuiris.linkage.evidence.doubts import DOUBTS, NO_DOUBT, ONLY_A_MARK
+from gpuiris.linkage.evidence.doubts import DOUBTS, NO_DOUBT, ONLY_TOGETHER
 from gpuiris.linkage.evidence.weighing import Evidence
 from gpuiris.linkage.marks.verdicts import DISPUTED, REOPENED
 from gpuiris.search.presentations import way_names
@@ -75,7 +75,12 @@ def grounds_in(evidence: Evidence, scores: Array, marks: Array) -> tuple[Grounds
         (marks == REOPENED, REVIEW, b"marked different, but the match has become stronger"),
         *(
             (evidence.doubt == doubt, REVIEW, b"a doubtful match: " + DOUBTS[doubt])
-            for doubt in range(NO_DOUBT + 1, ONLY_A_MARK)
+            for doubt in range(NO_DOUBT + 1, ONLY_TOGETHER)
+        ),
+        (
+            evidence.doubt == ONLY_TOGETHER,
+            REVIEW,
+            b"the two eyes match together, but neither alone",
         ),
         (evidence.both_eyes & ~doubted, DUPLICATE, b"both eyes match"),
         (np.ones(len(evidence), bool), DUPLICATE, b"one eye matches"),

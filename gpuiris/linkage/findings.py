@@ -16,7 +16,7 @@ from gpuiris.gallery.marks import DIFFERENT, SAME
 from gpuiris.linkage import decisions
 from gpuiris.linkage.decisions import RECAPTURE, REVIEW, Grounds
 from gpuiris.linkage.evidence.conflicts import Conflicts
-from gpuiris.linkage.evidence.doubts import DOUBTS, ONLY_A_MARK
+from gpuiris.linkage.evidence.doubts import DOUBTS, ONLY_A_MARK, ONLY_TOGETHER
 from gpuiris.linkage.evidence.groups import Groups
 from gpuiris.linkage.evidence.status import UNUSABLE, seen_in_matches, statuses
 from gpuiris.linkage.evidence.subjects import Subjects
@@ -175,6 +175,7 @@ class Findings:
     def pairs(self) -> Iterator[Table]:
         labels = self.subjects.records.labels
         for hits, doubts in chain([(Hits.join([]), np.empty(0, np.uint8))], self.matches()):
+            hits, doubts = hits[doubts != ONLY_TOGETHER], doubts[doubts != ONLY_TOGETHER]
             yield Table(
                 id_a=labels(hits.probe).ids,
                 id_b=labels(hits.gallery).ids,

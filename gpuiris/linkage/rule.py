@@ -9,7 +9,8 @@ from typing import Any
 from gpuiris.core.checks import require_choice
 from gpuiris.gallery.marks import Mark
 
-EYE_RULES = ("either", "both")
+EYE_RULES = ("together", "either", "both")
+DEFAULT_EYES = "together"
 
 
 @dataclass(frozen=True)
@@ -46,4 +47,4 @@ class Rule:
         return cls(**{**stored, "marks": tuple(map(Mark.from_json, stored["marks"]))})
 
 
-DEFAULT_RULE = Rule("either", same_side=False, evasion=False)
+DEFAULT_RULE = Rule(DEFAULT_EYES, same_side=False, evasion=False)

@@ -30,12 +30,16 @@ class Goal:
 
     With `keep_all_scored`, a method picks its candidates as it would for `threshold`, and returns
     them all, matching or not. An evaluation takes hit and penetration rates from those.
+
+    With `lead`, a looser threshold, the pairs that reach it are returned too. An index need not
+    keep all of those.
     """
 
     scoring: Scoring
     threshold: float
     top: int | None = None
     keep_all_scored: bool = False
+    lead: float | None = None
 
     @cached_property
     def min_key(self) -> int:
@@ -45,8 +49,14 @@ class Goal:
         """A little looser, so that the small steps of a default threshold bring no new tuning."""
         return Goal(self.scoring, math.ceil(self.threshold * TUNING_STEPS) / TUNING_STEPS)
 
+    @cached_property
+    def _least_returned_key(self) -> int:
+        if self.top or self.keep_all_scored:
+            return NO_MIN_KEY
+        return self.min_key if self.lead is None else self.scoring.min_key(self.lead)
+
     def min_keys(self, probes: int) -> Array:
-        return np.full(probes, NO_MIN_KEY if self.top or self.keep_all_scored else self.min_key)
+        return np.full(probes, self._least_returned_key)
 
     def matches(self, hits: Hits) -> Array:
         passed: Array = hits.rank_key(self.scoring) >= self.min_key

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates, chunks, count_bits
@@ -90,6 +91,24 @@ def _spread(probes: Templates, others: Templates, shifts: Array) -> Array:
     return worst
 
 
+def without_flat_patches(fetch: Fetch) -> Fetch:
+    """Gives the templates with their flat patches masked: three rows of three bytes in which no bit
+    changes along a row, as under a reflection or an eyelid that the mask has missed."""
+
+    def neighbours(array: ArrayLike, axis: int) -> Array:
+        return np.array([np.roll(array, step, axis) for step in (-1, 0, 1)])
+
+    def fetch_masked(numbers: Array) -> Templates:
+        templates = fetch(numbers)
+        along_row = neighbours(templates.codes, 2)
+        in_flat_run = (along_row == 0).all(axis=0) | (along_row == 255).all(axis=0)
+        centres = neighbours(in_flat_run, 1).all(axis=0)
+        flat = neighbours(neighbours(centres, 1).any(axis=0), 2).any(axis=0)
+        return Templates(templates.codes, templates.masks * ~flat, templates.columns)
+
+    return fetch_masked
+
+
 def _masks_are_usual(gallery: Gallery) -> bool:
     """Whether most of the gallery's records have a mask that hides something."""
 
@@ -120,6 +139,13 @@ class Grader:
         parts = chunks(len(distinct), 4 * self.goal.scoring.geometry.chunk_rows)
         values = np.concatenate(parallel(lambda part: redundancy(fetch(distinct[part])), parts))
         return values[indexes]
+
+    def excess_redundancy(self, one: Array, other: Array, probes: Fetch, others: Fetch) -> Array:
+        """Of each pair of records, over what the threshold allows for. An impostor's agreement
+        spreads with the root of this."""
+        both = self._redundancies(one, probes) * self._redundancies(other, others)
+        excess: Array = np.sqrt(both) / (ORDINARY_REDUNDANCY * self.typical)
+        return excess
 
     def grades(self, hits: Hits, probes: Fetch, others: Fetch) -> Array:
         """A `Grade` for each pair, as uint8."""

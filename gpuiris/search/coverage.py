@@ -4,6 +4,8 @@ Records are removed while a run goes on and between runs, and a backup can bring
 checkpoint lists the records that it may not cover, and those that return are searched then.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gpuiris.core.progress import log, track
@@ -44,10 +46,12 @@ def touching(hits: Hits, numbers: Array) -> Array:
     return either
 
 
-def _pairs_of(setup: Setup, runner: Runner, numbers: Array) -> Hits:
+def pairs_of(setup: Setup, runner: Runner, numbers: Array) -> Hits:
     """The matching pairs that include one of these records, as a de-duplication states them."""
     found = []
-    with track("Searching restored records", len(numbers) * setup.gallery.end, "pairs") as advance:
+    with track(
+        "Searching earlier records again", len(numbers) * setup.gallery.end, "pairs"
+    ) as advance:
         for chunk in chunks(len(numbers), RESTORED_AT_ONCE):
             hits = find_hits(setup, setup.gallery.templates(numbers[chunk]), runner, advance)
             found.append(hits.renumbered(probes=numbers[chunk]))
@@ -58,9 +62,24 @@ def _pairs_of(setup: Setup, runner: Runner, numbers: Array) -> Hits:
     return score_records(setup, earlier, later, NO_MIN_KEY).renumbered(earlier, later)
 
 
-def reconcile_pairs(setup: Setup, runner: Runner, checkpoint: Checkpoint) -> None:
+def replace_pairs(checkpoint: Checkpoint, is_stale: Callable[[Hits], Array], added: Hits) -> None:
+    """In a finished de-duplication. It is safe to repeat if the `added` pairs count as stale."""
+
+    def revised(later_records: range, hits: Hits) -> Hits | None:
+        stale = is_stale(hits)
+        fresh = added[(added.gallery >= later_records.start) & (added.gallery < later_records.stop)]
+        if not stale.any() and not len(fresh):
+            return None
+        return Hits.join([hits[~stale], fresh]).by_later_record()
+
+    checkpoint.revise(revised)
+
+
+def reconcile_pairs(
+    setup: Setup, runner: Runner, checkpoint: Checkpoint, kept: Callable[[Hits], Hits]
+) -> None:
     """Drop the pairs of removed records from a finished de-duplication, and add those of restored
-    ones. It is safe to repeat after a kill."""
+    ones that are `kept`. It is safe to repeat after a kill."""
     removed = setup.gallery.removed()
     restored = np.setdiff1d(checkpoint.uncovered, removed)
     changed = np.union1d(removed, restored)
@@ -69,17 +88,9 @@ def reconcile_pairs(setup: Setup, runner: Runner, checkpoint: Checkpoint) -> Non
     added = Hits.join([])
     if len(restored):
         log.info(f"{len(restored):,} records are back that were missing from the search.")
-        added = _pairs_of(setup, runner, restored)
+        added = kept(pairs_of(setup, runner, restored))
     checkpoint.set_uncovered(changed)
-
-    def revised(later_records: range, hits: Hits) -> Hits | None:
-        stale = touching(hits, changed)
-        fresh = added[(added.gallery >= later_records.start) & (added.gallery < later_records.stop)]
-        if not stale.any() and not len(fresh):
-            return None
-        return Hits.join([hits[~stale], fresh]).by_later_record()
-
-    checkpoint.revise(revised)
+    replace_pairs(checkpoint, lambda hits: touching(hits, changed), added)
     checkpoint.set_uncovered(removed)
 
 

@@ -39,7 +39,7 @@ class _DecoyMatches:
     doubted: int
 
 
-def _rotation(scoring: Scoring) -> int | None:
+def decoy_rotation(scoring: Scoring) -> int | None:
     """How many columns to rotate a decoy by, or None if the search's shifts would undo any amount.
 
     A quarter turn is best, since half a turn would match an eye that was enrolled upside down.
@@ -90,15 +90,18 @@ def _search(
     ), canary_count
 
 
+def too_many_matched(matching: int, expected: float) -> bool:
+    if matching < LEAST_MATCHING:
+        return False
+    from scipy.special import gammainc
+
+    return bool(gammainc(matching, expected) <= SIGNIFICANCE)  # the chance of so high a count
+
+
 def _measured_tail(threshold: Threshold, matches: _DecoyMatches, size: int) -> Tail | None:
     """The tail that the decoys show, if a derived threshold lets far too many of them match."""
     matching = len(np.unique(matches.decoy))
-    if not threshold.fpir or matching < LEAST_MATCHING:
-        return None
-    from scipy.special import gammainc
-
-    chance = gammainc(matching, matches.count * threshold.fpir)  # of a Poisson count this high
-    if chance > SIGNIFICANCE:
+    if not threshold.fpir or not too_many_matched(matching, matches.count * threshold.fpir):
         return None
     # In a tail that is straight in log(rate), half the scores lie within log10(2) slopes of any
     # point. A few scores tell little, so the slope stays near the fitted one.
@@ -117,7 +120,7 @@ def search_decoys(
     decoys and the `canaries` measured at the threshold that was searched. With under a hundred
     probes there is no decoy.
     """
-    rotation, size = _rotation(setup.goal.scoring), len(setup.gallery)
+    rotation, size = decoy_rotation(setup.goal.scoring), len(setup.gallery)
     count = len(probe_rows) // PROBES_PER_DECOY
     if not count or not rotation or not size:
         return setup, None, search_canaries(setup, runner, canaries)

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -67,9 +67,14 @@ def warn_if_long(setup: Setup, pairs: int) -> None:
 
 
 def advance_to_end(
-    setup: Setup, runner: Runner, checkpoint: Checkpoint, batches: Sequence[ProbeRange]
+    setup: Setup,
+    runner: Runner,
+    checkpoint: Checkpoint,
+    batches: Sequence[ProbeRange],
+    kept: Callable[[Hits], Hits] = lambda hits: hits,
 ) -> None:
-    """Search `batches`, and keep what is finished if anything interrupts."""
+    """Search `batches`, and keep what is finished if anything interrupts. Only the hits that
+    are `kept` reach the checkpoint."""
     pairs = sum(batch.pairs(setup.gallery) for batch in batches)
     warn_if_long(setup, pairs)
     removals = RemovalWatch(setup.gallery, checkpoint)
@@ -81,7 +86,7 @@ def advance_to_end(
                 work = outcome.work + Counter(nanoseconds=now - last_finish)
                 last_finish = now
                 removals.look()
-                checkpoint.add(batch.stop, outcome.hits, work)
+                checkpoint.add(batch.stop, kept(outcome.hits), work)
     except (BackendError, ClusterError):
         checkpoint.save()
         raise
@@ -187,8 +192,14 @@ class ProbeResults:
 
 
 def search_for_probes(
-    setup: Setup, runner: Runner, probes: Templates, checkpoint: Checkpoint, provenance: Provenance
+    setup: Setup,
+    runner: Runner,
+    probes: Templates,
+    checkpoint: Checkpoint,
+    provenance: Provenance,
+    leads: bool = False,
 ) -> ProbeResults:
+    """With `leads`, the hits include the leads for two eyes together."""
     pairs = len(probes) * len(setup.gallery)
     every, fetch = range(len(probes)), probes.__getitem__
     setup = with_decoys(setup, runner, checkpoint, every, fetch, pairs, enrolled=False)
@@ -196,7 +207,7 @@ def search_for_probes(
     set_aside = Crowds(setup, pairs).members(probes)
     probes = probes.hiding(set_aside)
     batches = ranges_of_probes(setup.gallery, probes, setup.goal.top, checkpoint.done)
-    advance_to_end(setup, runner, checkpoint, batches)
+    advance_to_end(setup.with_leads(leads), runner, checkpoint, batches)
     setup, hits = reconcile_hits(setup, runner, probes, checkpoint)
     summary = summarise(setup, runner, checkpoint, provenance) | threshold
     if setup.settings.audit:

@@ -9,6 +9,7 @@ from gpuiris.core.progress import track
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks
 from gpuiris.search.checkpoint import Checkpoint
+from gpuiris.search.coverage import replace_pairs
 from gpuiris.search.presentations import Presenter, signed_ways, with_ways
 from gpuiris.search.runners import Runner, find_hits
 from gpuiris.search.setup import Setup
@@ -27,16 +28,11 @@ def convincing(setup: Setup, presenter: Presenter, hits: Hits) -> Array:
 
 
 def _save(checkpoint: Checkpoint, searched: range, found: Hits) -> None:
-    """It is safe to repeat after a kill."""
+    def searched_again(hits: Hits) -> Array:
+        again: Array = (hits.gallery >= searched.start) & (signed_ways(hits) != 0)
+        return again
 
-    def revised(later_records: range, hits: Hits) -> Hits | None:
-        if later_records.stop <= searched.start or later_records.start >= searched.stop:
-            return None
-        again = (hits.gallery >= searched.start) & (signed_ways(hits) != 0)
-        own = (found.gallery >= later_records.start) & (found.gallery < later_records.stop)
-        return Hits.join([hits[~again], found[own]]).by_later_record()
-
-    checkpoint.revise(revised)
+    replace_pairs(checkpoint, searched_again, found)
     checkpoint.set_record({**checkpoint.record, "evasion_done": searched.stop})
 
 

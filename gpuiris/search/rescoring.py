@@ -11,9 +11,15 @@ from gpuiris.search.setup import Setup
 
 
 def score_records(
-    setup: Setup, probes: Array, others: Array, min_key: int, fetch: Fetch | None = None
+    setup: Setup,
+    probes: Array,
+    others: Array,
+    min_key: int,
+    fetch: Fetch | None = None,
+    fetch_probes: Fetch | None = None,
 ) -> Hits:
     """Score the enrolment numbers `probes[i]` against `others[i]`; or, with `fetch`, its numbers.
+    `fetch_probes` gives the probes' templates where those come from elsewhere.
 
     The hits are the pairs that reach `min_key`. Both their `probe` and their `gallery` are i.
     """
@@ -21,7 +27,7 @@ def score_records(
     for chunk in chunks(len(probes), 8 * setup.gallery.geometry.chunk_rows):
         distinct, probe_rows = np.unique(probes[chunk], return_inverse=True)
         hits = setup.backend.score_pairs(
-            fetch(distinct),
+            (fetch_probes or fetch)(distinct),
             fetch(others[chunk]),
             np.array([probe_rows, np.arange(len(probe_rows))]),
             setup.goal.scoring,

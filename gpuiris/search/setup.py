@@ -14,6 +14,7 @@ from gpuiris.methods import METHODS
 from gpuiris.methods.base import Goal, Method, Workload
 from gpuiris.search.settings import DEFAULT_FPIR, Settings
 from gpuiris.search.threshold import Threshold, calibrate
+from gpuiris.search.together import TwoEyeRule
 
 
 def opened(gallery: PathLike | Gallery) -> Gallery:
@@ -91,6 +92,11 @@ class Setup:
         """With the method sized for a search of this `workload`."""
         method = self.method.for_search(self.gallery, self.backend, self.goal, workload)
         return self if method is self.method else replace(self, method=method)
+
+    def with_leads(self, wanted: bool) -> "Setup":
+        """One whose searches also return the leads for two eyes together, if those are `wanted`."""
+        rule = TwoEyeRule.of(self.threshold, self.gallery.population) if wanted else None
+        return replace(self, goal=replace(self.goal, lead=rule.lead)) if rule else self
 
     def record(self) -> dict[str, Any]:
         """What `restore` needs to go on with the same results."""

@@ -74,6 +74,7 @@ class Admitting:
     dry_run: bool
     overwrite: bool
     allow_erased: bool
+    eyes: str
 
     def execute(self) -> Admission:
         started = time.perf_counter()
@@ -143,7 +144,9 @@ class _Night:
         threshold = Threshold.derive(calibration, self._compared, settings, str(gallery.path))
         setup = Setup.make(gallery, settings, None, threshold)
         self._presenter = Presenter.for_gallery(gallery, batch.intake.encoder)
-        self._search = ApplicantSearch(register, setup, self._presenter, asked.provenance, scratch)
+        self._search = ApplicantSearch(
+            register, setup, self._presenter, asked.eyes, asked.provenance, scratch
+        )
 
         records = self.applicants.records
         faults = faults_of(batch.intake, records.labels)
@@ -201,18 +204,23 @@ class _Night:
                 "settings": setup.settings.deciding(),
                 "threshold": asdict(setup.threshold),
                 "mirror": self._presenter.mirror,
+                "eyes": self._asked.eyes,
             }
         self.applications = register.standing(self.applications)
         return settle(register, setup, np.unique(self.applications), fresh, search.again)
 
     def tables(self, casefile: Casefile) -> dict[str, Table]:
         subjects, labels = casefile.subjects_of(self.applications), self.applicants.records.labels
-        names = labels.names[np.unique(self.applicants.applicant, return_index=True)[1]]
+        _, firsts = np.unique(self.applicants.applicant, return_index=True)
+        decisions = casefile.decisions_of(subjects)
+        decisions.reason[self.applicants.one_eyed() & (decisions.decision == "new")] = (
+            "only one eye was given"
+        )
         pairs, label = casefile.every_pair, casefile.records.labels
         a, b = pairs.evidence.a, pairs.evidence.b
         pairs = pairs[np.isin(b, subjects) | (np.isin(a, subjects) & casefile.held[a])]
         return {
-            "decisions": Table(**{**casefile.decisions_of(subjects).columns, "subject": names}),
+            "decisions": Table(**{**decisions.columns, "subject": labels.names[firsts]}),
             "duplicates": pairs.duplicates_table(casefile.scoring, label),
             "doubtful": pairs.doubtful_table(casefile.scoring, label),
             "status": self._status(casefile, subjects[self.applicants.applicant]),
@@ -254,6 +262,7 @@ class _Night:
         }
         return self._summary | {
             "searched": list(self._presenter.ways),
+            "eyes": self._asked.eyes,
             "dry_run": self._asked.dry_run,
             "counts": sizes | counts,
             "ignored": intake.ignored,

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import xxhash
 
-from gpuiris.core.records import Records
+from gpuiris.core.records import LEFT, RIGHT, Records
 from gpuiris.core.templates import Array
 from gpuiris.gallery.marks import MARKED_RECORDS, MarkedSubject
 from gpuiris.gallery.register import Register
@@ -49,6 +49,14 @@ class Applicants:
         rows = chosen[self.applicant]
         applicant = (chosen.cumsum() - 1)[self.applicant[rows]]
         return type(self)(self.records[rows], applicant, self.digests[chosen])
+
+    def one_eyed(self) -> Array:
+        """Who gave a single capture, or only captures that are labelled as one side."""
+        captures = np.zeros((len(self.digests), 3), np.int64)
+        np.add.at(captures, (self.applicant, self.records.labels.eyes), 1)
+        total = captures.sum(axis=1)
+        one_eye: Array = (total == 1) | (captures[:, [LEFT, RIGHT]].max(axis=1) == total)
+        return one_eye
 
     def applications(self, register: Register, allow_erased: bool) -> Array:
         """The application that stands for each one's repeat; or else FRESH, or ERASED."""

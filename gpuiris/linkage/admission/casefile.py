@@ -62,10 +62,9 @@ class Casefile(Findings):
         numbers = _concerned(register, numbers, links[:, (links >= 0).all(axis=0)])
         self.records = records = Excerpt(register.records, numbers)
         self.held = numbers >= HELD
-        self._labels = labels = records.labels(np.arange(len(numbers)))
+        self._labels = records.labels(np.arange(len(numbers)))
         presenter = Presenter(register.search.get("mirror") if register.search else None)
-        first = records.rows_of(register.people_of(numbers))
-        subjects = Subjects(records, labels.ids != b"", labels.eyes, first, 0 * first, presenter)
+        subjects = Subjects.in_register(register, numbers, presenter)
 
         # For each stored match: its two records here, or -1; and whether one is gone for good.
         self.ends, self._bereft = records.rows_of(ends), (ends < 0).any(axis=0)

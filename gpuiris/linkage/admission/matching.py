@@ -15,8 +15,11 @@ from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import Matches
 from gpuiris.gallery.scratch import scratch_gallery
-from gpuiris.linkage.evidence.doubts import PARTNERS
+from gpuiris.linkage.evidence.doubts import ONLY_TOGETHER, PARTNERS
+from gpuiris.linkage.evidence.leads import Leads
 from gpuiris.linkage.evidence.probes import doubts_among
+from gpuiris.linkage.evidence.subjects import Subjects
+from gpuiris.linkage.evidence.weighing import with_both_eyes
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.driver import search_for_probes
@@ -25,6 +28,7 @@ from gpuiris.search.inversion import refuse_inverted
 from gpuiris.search.presentations import Presenter, signed_ways, with_ways
 from gpuiris.search.runners import find_hits, running
 from gpuiris.search.setup import Setup
+from gpuiris.search.together import kept_strictness
 
 EXHAUSTIVE_RECORDS = 4096  # fewer do not repay an index
 
@@ -69,18 +73,21 @@ def _best_few(hits: Hits, scoring: Scoring) -> Hits:
 
 
 class ApplicantSearch:
-    """`setup` follows the decoys. `scratch` is a folder that does not exist yet."""
+    """`setup` follows the decoys. `eyes` is the rule on eyes.
+
+    `scratch` is a folder that does not exist yet."""
 
     def __init__(
         self,
         register: Register,
         setup: Setup,
         presenter: Presenter,
+        eyes: str,
         provenance: Provenance,
         scratch: Path,
     ) -> None:
         self._register, self.setup, self._presenter = register, setup, presenter
-        self._provenance, self._scratch = provenance, scratch
+        self._eyes, self._provenance, self._scratch = eyes, provenance, scratch
 
     def search(
         self, applications: Array, test_sign: bool = False
@@ -92,17 +99,22 @@ class ApplicantSearch:
         register, ways = self._register, len(self._presenter.ways)
         numbers = register.captures_of(applications)
         probes = self._presenter.in_ways(register.records.templates(numbers))
+        subjects = Subjects.in_register(register, numbers, self._presenter)
+        leads = self._eyes == "together" and subjects.any_with_two_eyes
         with running(self.setup) as runner:
             checkpoint = Checkpoint(None, {})
-            found = search_for_probes(self.setup, runner, probes, checkpoint, self._provenance)
+            found = search_for_probes(
+                self.setup, runner, probes, checkpoint, self._provenance, leads
+            )
             if test_sign:
                 refuse_inverted(found.setup, runner, probes[: len(numbers)], found.hits)
         self.setup, probes = found.setup, probes.hiding(found.set_aside)
-        parts = [found.hits, _hits_among(self.setup, register.held, probes).offset(0, HELD)]
+        searching = self.setup.with_leads(leads)
+        parts = [found.hits, _hits_among(searching, register.held, probes).offset(0, HELD)]
         first_new = HELD + register.held.end
         if len(numbers) > 1 and numbers[-1] >= first_new:
             batch = scratch_gallery(self._scratch, register.holding.templates)
-            in_batch = _hits_among(self.setup, batch, probes).offset(0, first_new)
+            in_batch = _hits_among(searching, batch, probes).offset(0, first_new)
             parts.append(in_batch[in_batch.gallery < numbers[in_batch.probe % len(numbers)]])
         hits = Hits.join(parts)
         way, row = np.divmod(hits.probe, max(len(numbers), 1))
@@ -110,11 +122,30 @@ class ApplicantSearch:
         set_aside = numbers[found.set_aside.reshape(ways, len(numbers)).any(axis=0)]
         return hits[convincing(self.setup, self._presenter, hits)], set_aside, found.summary
 
+    def _by_the_rule(self, hits: Hits) -> Hits:
+        """Those that the rule on eyes lets count."""
+        register, setup = self._register, self.setup
+        if self._eyes != "both" and setup.goal.matches(hits).all():
+            return hits
+        numbers, _ = register.whole_people(np.union1d(hits.probe, hits.gallery))
+        subjects = Subjects.in_register(register, numbers, self._presenter)
+        probe, gallery = np.searchsorted(numbers, [hits.probe, hits.gallery])
+        hits = replace(hits, probe=probe, gallery=gallery)
+        if self._eyes == "both":
+            hits = hits[with_both_eyes(setup, subjects, hits)]
+        else:
+            stricter = kept_strictness(register.gallery, setup.goal.scoring)
+            hits = Leads.of(setup, subjects, stricter).kept(hits)
+        return hits.renumbered(numbers, numbers)
+
     def store(self, hits: Hits) -> None:
-        register, stored = self._register, self._register.matches
+        register, stored, goal = self._register, self._register.matches, self.setup.goal
         known = stored[stored.touching(np.unique(hits.probe))].hits
-        hits = _best_few(_unknown(known, _telling(register, hits)), self.setup.goal.scoring)
-        _, doubts = next(iter(doubts_among(self.setup, register.records, hits, self._presenter)))
+        hits = _unknown(known, self._by_the_rule(_telling(register, hits)))
+        hits = _best_few(hits, goal.scoring)
+        matching, doubts = goal.matches(hits), np.full(len(hits), ONLY_TOGETHER)
+        judged = doubts_among(self.setup, register.records, hits[matching], self._presenter)
+        _, doubts[matching] = next(iter(judged))
         register.matches = Matches.join([stored, Matches.of(hits, doubts)])
 
     def again(self, applications: Array) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from gpuiris.core.records import LEFT, RIGHT, texts
+from gpuiris.core.scores import Hits
+from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
 from gpuiris.gallery.register import Register
 from gpuiris.linkage.decisions import DECISIONS, RECAPTURE, REVIEW
-from gpuiris.linkage.evidence.doubts import NO_DOUBT, Doubts
+from gpuiris.linkage.evidence.doubts import NO_DOUBT, ONLY_TOGETHER, Doubts
+from gpuiris.linkage.evidence.leads import Leads
 from gpuiris.linkage.evidence.status import INCONCLUSIVE, FairChance, Seen, status_counts, statuses
-from gpuiris.linkage.evidence.subjects import Subjects
 from gpuiris.linkage.findings import Findings
 from gpuiris.linkage.marks.people import locate, with_evidence
 from gpuiris.linkage.marks.verdicts import DISPUTED, Verdicts
@@ -24,22 +27,31 @@ from gpuiris.linkage.rule import Rule
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.evasion import convincing
 from gpuiris.search.noise import noisy_records
-from gpuiris.search.presentations import Presenter
-from gpuiris.search.setup import Setup
 
 
-def _findings(setup: Setup, checkpoint: Checkpoint, scratch: Path | None) -> Findings:
-    gallery, rule = setup.gallery, Rule.from_json(checkpoint.record["rule"])
-    presenter = Presenter(checkpoint.record.get("mirror"))
-    subjects = Subjects.in_gallery(gallery, presenter)
-    matches = Doubts(
-        setup,
-        subjects.views,
-        subjects.eye_of,
-        lambda: (hits[convincing(setup, presenter, hits)] for hits in checkpoint.hits()),
-        # Two captures of one eye accuse nobody.
-        exempt=lambda hits: subjects.eye_of(hits.probe) == subjects.eye_of(hits.gallery),
-    )
+def _matches(leads: Leads, checkpoint: Checkpoint) -> Iterator[tuple[Hits, Array]]:
+    """The stored pairs that count, with their doubts."""
+    setup, subjects = leads.setup, leads.subjects
+
+    def matching() -> Iterator[Hits]:
+        for hits in checkpoint.hits():
+            yield hits[setup.goal.matches(hits) & convincing(setup, subjects.presenter, hits)]
+
+    def of_one_eye(hits: Hits) -> Array:
+        """Such a pair accuses nobody."""
+        one_eye: Array = subjects.eye_of(hits.probe) == subjects.eye_of(hits.gallery)
+        return one_eye
+
+    yield from Doubts(setup, subjects.views, subjects.eye_of, matching, exempt=of_one_eye)
+    for hits in checkpoint.hits() if leads.rule else ():
+        together = leads.kept(hits[~setup.goal.matches(hits)])
+        yield together, np.full(len(together), ONLY_TOGETHER, np.uint8)
+
+
+def _findings(leads: Leads, checkpoint: Checkpoint, scratch: Path | None) -> Findings:
+    setup, subjects, rule = leads.setup, leads.subjects, Rule.from_json(checkpoint.record["rule"])
+    gallery = setup.gallery
+    matches = _matches(leads if rule.eyes == "together" else replace(leads, rule=None), checkpoint)
     flags = ~FairChance(setup).of_gallery(gallery) * np.uint8(Seen.TOO_MASKED)
     flags[noisy_records(gallery, setup.goal)] |= np.uint8(Seen.TOO_NOISY)
     flags[checkpoint.set_aside] |= np.uint8(Seen.SET_ASIDE)
@@ -53,8 +65,9 @@ def _findings(setup: Setup, checkpoint: Checkpoint, scratch: Path | None) -> Fin
 def _counts(findings: Findings) -> dict[str, int]:
     subjects = findings.subjects
     counts = Counter(templates=int(subjects.live.sum()), pairs=0, doubted_pairs=0, subjects=0)
-    for hits, doubts in findings.matches():
-        counts["pairs"] += len(hits)
+    for _, doubts in findings.matches():
+        doubts = doubts[doubts != ONLY_TOGETHER]
+        counts["pairs"] += len(doubts)
         counts["doubted_pairs"] += int(np.count_nonzero(doubts))
     for numbers in findings.live_numbers():
         counts["subjects"] += int(np.count_nonzero(subjects.of(numbers) == numbers))
@@ -66,6 +79,7 @@ def _counts(findings: Findings) -> dict[str, int]:
         counts["duplicates"] += len(best)
         counts["swapped"] += int(np.count_nonzero(sides == LEFT * RIGHT))
         counts["doubtful"] += int(pairs.doubtful.sum())
+        counts["together"] += int((pairs.evidence.doubt[pairs.doubtful] == ONLY_TOGETHER).sum())
     for pairs in findings.all_subject_pairs():
         undoubted = pairs.evidence.doubt == NO_DOUBT
         counts["one_eye_only"] += int((undoubted & ~pairs.evidence.both_eyes).sum())
@@ -84,9 +98,9 @@ class Deduplication:
     to the run's folder afterwards changes them."""
 
     def __init__(
-        self, setup: Setup, checkpoint: Checkpoint, summary: dict[str, Any], scratch: Path | None
+        self, leads: Leads, checkpoint: Checkpoint, summary: dict[str, Any], scratch: Path | None
     ) -> None:
-        self._findings = findings = _findings(setup, checkpoint, scratch)
+        self._findings = findings = _findings(leads, checkpoint, scratch)
         self._record, self.any_named = checkpoint.record, findings.subjects.any_named
         a, b = (texts(findings.subjects.names(subjects)) for subjects in findings.contradicted)
         self.summary: dict[str, Any] = summary | {

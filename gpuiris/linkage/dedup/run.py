@@ -18,6 +18,14 @@ from gpuiris.formats.tables import table_writer
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.marks import marks_without
 from gpuiris.linkage.dedup.deduplication import Deduplication
+from gpuiris.linkage.dedup.run_leads import (
+    checked_leads,
+    described,
+    first_record,
+    follow_changed_subjects,
+    leads_of_run,
+)
+from gpuiris.linkage.evidence.leads import Leads
 from gpuiris.linkage.results.folder import DEDUP_TABLES, RunFolder
 from gpuiris.linkage.rule import DEFAULT_RULE, Rule
 from gpuiris.search import recall
@@ -63,8 +71,9 @@ class Run:
         with output.claimed(DEDUP_TABLES, may_replace) if output else nullcontext():
             checkpoint = output.checkpoint(self.gallery) if output and self.resume else None
             setup, checkpoint = self._resumed(checkpoint) if checkpoint else self._started()
-            setup, summary = self._search(setup, checkpoint)
-            result = Deduplication(setup, checkpoint, summary, output.path if output else None)
+            leads, summary = self._search(setup, checkpoint)
+            setup = leads.setup
+            result = Deduplication(leads, checkpoint, summary, output.path if output else None)
             result.summary["seconds"] = time.perf_counter() - started
             if output:
                 result.write(output, self.parquet, started)
@@ -92,6 +101,7 @@ class Run:
     def _started(self) -> tuple[Setup, Checkpoint]:
         record: dict[str, Any] = {"token": secrets.token_hex(8), "since": 0}
         uncovered = set_aside = np.empty(0, np.int64)
+        earlier_record = None
         if self.earlier is None:
             setup, rule = Setup.make(self.gallery, self.settings), self.rule.after(DEFAULT_RULE)
         else:
@@ -102,7 +112,9 @@ class Run:
             misses = recall.inherited_misses(setup, earlier.record, self.earlier.read_summary())
             record |= {"since": earlier.done, "earlier": origin, "inherited_misses": misses}
             record |= {name: earlier.record[name] for name in EVASION if name in earlier.record}
+            earlier_record = earlier.record
             uncovered, set_aside = earlier.uncovered, earlier.set_aside
+        record["leads"] = first_record(setup, rule, earlier_record, self.searching)
         if rule.evasion and "mirror" not in record:
             presenter = Presenter.for_gallery(self.gallery, self.gallery.manifest.encoder)
             record |= {"mirror": presenter.mirror, "evasion_done": 0}
@@ -127,7 +139,7 @@ class Run:
             )
         return checkpoint
 
-    def _take_over(self, setup: Setup, checkpoint: Checkpoint) -> None:
+    def _take_over(self, leads: Leads, checkpoint: Checkpoint) -> None:
         """Copy the earlier run's pairs that still stand, so that this run stands alone."""
         if checkpoint.done >= checkpoint.record["since"]:
             return
@@ -137,15 +149,16 @@ class Run:
             raise InputError(
                 f"{origin['folder']} has been replaced since this run began. Start afresh."
             )
-        removed = setup.gallery.removed()
+        removed = leads.setup.gallery.removed()
         uncovered = np.concatenate([checkpoint.uncovered, earlier.uncovered, removed])
         checkpoint.set_uncovered(np.unique(uncovered))
         for stop, hits in earlier.parts():
             if stop > checkpoint.done:
-                checkpoint.add(stop, hits[setup.goal.matches(hits) & ~touching(hits, removed)], {})
+                checkpoint.add(stop, leads.kept(hits[~touching(hits, removed)]), {})
 
-    def _search(self, setup: Setup, checkpoint: Checkpoint) -> tuple[Setup, dict[str, Any]]:
-        """Finish the checkpoint. Returns the setup as it stands at the end, and a summary."""
+    def _search(self, setup: Setup, checkpoint: Checkpoint) -> tuple[Leads, dict[str, Any]]:
+        """Finish the checkpoint. Returns the leads, with the setup as it stands at the end,
+        and a summary."""
         gallery, since = setup.gallery, checkpoint.record["since"]
         pairs, new_records = len(gallery) * (len(gallery) - 1) // 2, range(since, gallery.end)
         with running(setup) as runner:
@@ -155,23 +168,28 @@ class Run:
                 checkpoint.set_record(checkpoint.record)
             setup = with_decoys(setup, runner, checkpoint, new_records, gallery.templates, pairs)
             threshold = announce(setup, pairs)
-            self._take_over(setup, checkpoint)
+            leads = checked_leads(setup, runner, checkpoint)
+            self._take_over(leads, checkpoint)
             batches = ranges_of_records(gallery, checkpoint.done, checkpoint.set_aside)
-            advance_to_end(setup, runner, checkpoint, batches)
+            advance_to_end(leads.searching, runner, checkpoint, batches, leads.kept)
             checkpoint.save()
-            setup = setup.latest()
+            if self.searching:
+                follow_changed_subjects(leads, runner, checkpoint)
             if "evasion_done" in checkpoint.record:
-                if len(np.setdiff1d(checkpoint.uncovered, setup.gallery.removed())):
+                if len(np.setdiff1d(checkpoint.uncovered, gallery.removed())):
                     checkpoint.set_record({**checkpoint.record, "evasion_done": 0})
-                reconcile_pairs(setup, runner, checkpoint)
-                search_evasion(setup, runner, checkpoint)
-                setup = setup.latest()
-            reconcile_pairs(setup, runner, checkpoint)
+                reconcile_pairs(leads.searching.latest(), runner, checkpoint, leads.kept)
+                search_evasion(setup.latest(), runner, checkpoint)
+            setup = setup.latest()
+            if setup.gallery.manifest != gallery.manifest:
+                leads = leads_of_run(setup, checkpoint.record)
+            reconcile_pairs(leads.searching, runner, checkpoint, leads.kept)
             summary = summarise(setup, runner, checkpoint, self.provenance) | threshold
             if setup.settings.audit:
                 summary["audit"] = _audit(setup, runner, checkpoint)
         outgrown = self.searching and bool(since) and _warn_if_outgrown(setup)
-        return setup, summary | {"outgrown": outgrown, "since": since}
+        together = described(leads, checkpoint.record, pairs)
+        return leads, summary | {"outgrown": outgrown, "since": since, "together": together}
 
 
 def current_rule(record: Mapping[str, Any], gallery: Gallery) -> Rule:
@@ -219,7 +237,12 @@ def _warn_about(result: Deduplication) -> None:
             "No record has a subject, so two captures of one person count as duplicates too. "
             "To tell them apart, enrol with --labels."
         )
-    if doubtful := summary["counts"]["doubtful"]:
+    if together := summary["counts"]["together"]:
+        log.warning(
+            f"{together:,} pairs of subjects match only with both eyes together. They are neither "
+            "accused nor cleared: review them."
+        )
+    if doubtful := summary["counts"]["doubtful"] - together:
         log.warning(
             f"{doubtful:,} pairs of subjects match doubtfully, as records that share an artefact "
             "do. They are neither accused nor cleared: review them, or capture them again."

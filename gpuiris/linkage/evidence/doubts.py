@@ -16,7 +16,8 @@ from gpuiris.search.coverage import touching
 from gpuiris.search.presentations import WAYS, as_views
 from gpuiris.search.setup import Setup
 
-NO_DOUBT, REPETITIVE, PATCHY, UNRELATED_PARTNERS, RECORD_GONE, ONLY_A_MARK = range(6)
+NO_DOUBT, REPETITIVE, PATCHY, UNRELATED_PARTNERS, RECORD_GONE = range(5)
+ONLY_TOGETHER, ONLY_A_MARK = 5, 6  # these are not matches, and rank after all that are
 DOUBTS = np.array(
     [
         b"",
@@ -24,6 +25,7 @@ DOUBTS = np.array(
         b"agreement in one part only",
         b"also matches unrelated eyes",
         b"the record that matched is no longer kept",
+        b"neither eye matches alone",
         b"joined only by a mark",
     ]
 )

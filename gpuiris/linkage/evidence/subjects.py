@@ -6,19 +6,23 @@ are stored, and are read for the records that need them.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
+from gpuiris.core.records import LEFT, RIGHT, UNKNOWN_EYE
 from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.gallery import Gallery
-from gpuiris.gallery.numbering import Numbered
+from gpuiris.gallery.numbering import Excerpt, Numbered
+from gpuiris.gallery.register import Register
 from gpuiris.search.presentations import Presenter
 
 # Names are grouped a bucket at a time. Each bucket takes one pass over the gallery's labels.
 BUCKET_RECORDS = 1 << 18
 MAX_BUCKETS = 64
 SCAN_RECORDS = 1 << 20
+OTHER_EYE = np.array([UNKNOWN_EYE, RIGHT, LEFT])
 
 
 def _hashes(names: Array) -> Array:
@@ -58,6 +62,17 @@ class Subjects:
             subjects.any_named |= bool((labels.subjects != b"").any())
         return subjects
 
+    @classmethod
+    def in_register(cls, register: Register, numbers: Array, presenter: Presenter) -> Self:
+        """For all the records, enrolled or held, of some people. They are numbered from 0."""
+        records = Excerpt(register.records, numbers)
+        labels, first = (
+            register.records.labels(numbers),
+            records.rows_of(register.people_of(numbers)),
+        )
+        any_named = bool((labels.subjects != b"").any())
+        return cls(records, labels.ids != b"", labels.eyes, first, 0 * first, presenter, any_named)
+
     def buckets(self) -> Iterator[Array]:
         """All the live records' numbers, a share at a time, with no subject split between two."""
         for bucket in range(int(self.bucket.max(initial=0)) + 1):
@@ -88,6 +103,21 @@ class Subjects:
         """The templates of records as they were presented."""
         return self.presenter.views(self.records.templates)(views)
 
+    @cached_property
+    def other_eye(self) -> Array:
+        """For each record, the clearest capture of its subject's other eye; or -1."""
+        other = np.full(len(self.live), -1, np.min_scalar_type(-len(self.live) - 1))
+        for numbers in self.buckets():
+            sided = numbers[self.eyes[numbers] > 0]
+            other[sided] = self._clearest_of(
+                sided, 3 * self.of(sided) + OTHER_EYE[self.eyes[sided]]
+            )
+        return other
+
+    @property
+    def any_with_two_eyes(self) -> bool:
+        return self.any_named and bool(self.eyes.any()) and int(self.other_eye.max()) >= 0
+
     def records_of(self, subjects: Array) -> Array:
         """The numbers, in order, of all these subjects' records."""
         found = [
@@ -99,11 +129,13 @@ class Subjects:
     def clearest(self, subjects: Array, eyes: Array) -> Array:
         """For each subject and side, the record with the most valid bits; or -1 if it has none."""
         numbers = self.records_of(np.unique(subjects))
-        numbers = numbers[self.eyes[numbers] > 0]
+        return self._clearest_of(numbers[self.eyes[numbers] > 0], 3 * subjects + eyes)
+
+    def _clearest_of(self, numbers: Array, wanted: Array) -> Array:
+        """The clearest of `numbers` for each of the `wanted` values of `eye_of`; or -1."""
         if not len(numbers):
-            return np.full(subjects.shape, -1)
+            return np.full(wanted.shape, -1)
         numbers = numbers[np.argsort(-self.records.valid_bits(numbers), kind="stable")]
         keys, firsts = np.unique(self.eye_of(numbers), return_index=True)
-        wanted = 3 * subjects + eyes
         indexes = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
         return np.where(keys[indexes] == wanted, numbers[firsts][indexes], -1)

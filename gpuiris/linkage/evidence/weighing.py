@@ -8,20 +8,19 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpuiris.core.records import EYE_NAMES, LEFT, RIGHT, UNKNOWN_EYE, Labels
+from gpuiris.core.records import EYE_NAMES, LEFT, RIGHT, Labels
 from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
-from gpuiris.linkage.evidence.doubts import NO_DOUBT, ONLY_A_MARK
+from gpuiris.linkage.evidence.doubts import NO_DOUBT, ONLY_A_MARK, ONLY_TOGETHER
 from gpuiris.linkage.evidence.pictures import pictures
-from gpuiris.linkage.evidence.subjects import Subjects
+from gpuiris.linkage.evidence.subjects import OTHER_EYE, Subjects
 from gpuiris.search.presentations import as_views, signed_ways, with_ways, without_ways
 from gpuiris.search.rescoring import score_records
 from gpuiris.search.setup import Setup
 
 PASS_PAIRS = 1 << 20  # pairs of templates that are held at once
 SUBJECT_BINS = 1 << 20  # in which pairs are counted, to divide them between the passes
-OTHER_EYE = np.array([UNKNOWN_EYE, RIGHT, LEFT])
 
 
 @dataclass(frozen=True)
@@ -167,24 +166,35 @@ def gather_evidence(
         yield _weigh(setup, subjects, Hits.join([hits for hits, _ in pieces]), doubts)
 
 
+def with_both_eyes(setup: Setup, subjects: Subjects, hits: Hits) -> Array:
+    """Which matching pairs are within one subject, or of two whose other eyes match as well."""
+    pieces = gather_evidence(setup, subjects, lambda: [(hits, np.zeros(len(hits), "u1"))], False)
+    evidence, count = Evidence.join(list(pieces)), len(subjects.live)
+    a, b = np.sort([subjects.of(hits.probe), subjects.of(hits.gallery)], axis=0)
+    both: Array = np.isin(a * count + b, (evidence.a * count + evidence.b)[evidence.both_eyes])
+    both |= a == b
+    return both
+
+
 def _weigh(setup: Setup, subjects: Subjects, hits: Hits, doubts: Array) -> Evidence:
     """One row of evidence from all the matching pairs of each two subjects."""
     a, b = subjects.of(hits.probe), subjects.of(hits.gallery)
-    standing = (doubts != NO_DOUBT).astype(np.uint8) + (doubts == ONLY_A_MARK)  # 0 is the best
+    is_match = doubts < ONLY_TOGETHER
+    standing = np.where(is_match, doubts != NO_DOUBT, doubts)  # 0 is the best
     rank_keys = hits.rank_key(setup.goal.scoring)
     order = np.lexsort((hits.gallery, hits.probe, -rank_keys, standing, b, a))
     hits, a, b, doubts, standing = hits[order], a[order], b[order], doubts[order], standing[order]
     starts = (np.diff(a, prepend=-1) != 0) | (np.diff(b, prepend=-1) != 0)
     subject_pair, top_rows = starts.cumsum() - 1, np.flatnonzero(starts)
     # Only the rows of the best standing count: a doubted pair adds nothing to an undoubted one.
-    counted = (standing == standing[top_rows][subject_pair]) & (doubts != ONLY_A_MARK)
+    counted = (standing == standing[top_rows][subject_pair]) & is_match[order]
 
     # Each pair of subjects has its rows together, the best first. For every row, find the best
     # row of the opposite eyes: for left with left, that is right with right.
     eye_a, eye_b = subjects.eyes[hits.probe], subjects.eyes[hits.gallery]
     no_row = len(hits)
     best_by_eyes = np.full((len(top_rows), 3, 3), no_row)
-    known = np.flatnonzero((eye_a * eye_b > 0) & (doubts != ONLY_A_MARK))
+    known = np.flatnonzero((eye_a * eye_b > 0) & is_match[order])
     np.minimum.at(best_by_eyes, (subject_pair[known], eye_a[known], eye_b[known]), known)
     opposite = best_by_eyes[subject_pair, OTHER_EYE[eye_a], OTHER_EYE[eye_b]]
 

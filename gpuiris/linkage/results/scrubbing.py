@@ -31,6 +31,7 @@ from gpuiris.linkage.admission.results import write_admission
 from gpuiris.linkage.admission.settling import casefile_of, judging_setup
 from gpuiris.linkage.dedup.deduplication import Deduplication
 from gpuiris.linkage.dedup.run import current_rule, rule_record
+from gpuiris.linkage.dedup.run_leads import leads_of_run
 from gpuiris.linkage.results.erased import LABEL_COLUMNS, Erased
 from gpuiris.linkage.results.folder import TABLES, RunFolder, command_of
 from gpuiris.search.checkpoint import ADMISSION, Checkpoint
@@ -149,7 +150,9 @@ def _scrub_run(folder: RunFolder, gallery: Gallery, erased: Erased) -> None:
         log.warning(f"{folder.path} has no tables until it is finished with --resume.")
         return
     summary = {"time": "", "user": ""} | _redacted(summary, erased)
-    Deduplication(setup, checkpoint, summary, folder.path).write(folder, parquet)
+    Deduplication(leads_of_run(setup, checkpoint.record), checkpoint, summary, folder.path).write(
+        folder, parquet
+    )
 
 
 def _saved_marks(folder: Path) -> Iterator[tuple[Path, Table]]:

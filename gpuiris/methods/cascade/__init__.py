@@ -29,6 +29,9 @@ from gpuiris.methods.cascade.rule import Rule, nearest_query, offsets, query_shi
 from gpuiris.methods.cascade.tuning import MAX_WIDE_BITS, tune
 
 DEFAULT_RECALL = 0.999
+# How far each stage's cut moves from the threshold toward that of leads. Stage one's is costly to
+# move, and a pair of subjects has a second chance in the other eye.
+LEAD_SHARES = (0.2, 0.6)
 UNSHIFTED = np.zeros(1, np.int64)
 
 # In a search for the top K, stage two passes about TOP_PASSED * K impostors of the gallery, and at
@@ -172,7 +175,7 @@ class Cascade(Method):
     def _screen(
         self, batch: ProbeBatch, blocks: Sequence[Block], screened: Array, share: float
     ) -> QueuedHits:
-        screen = _screen_of(self, batch.goal.scoring, batch.goal.threshold, share)
+        screen = _screen_of(self, batch.goal, share)
         queued = batch.prepared.screen(blocks, screen)
         batch.spend("screened_pairs", batch.rows_met(blocks) * screened, self.queries * self.bits)
 
@@ -185,17 +188,22 @@ class Cascade(Method):
 
 
 @lru_cache(maxsize=8)
-def _screen_of(method: Cascade, scoring: Scoring, threshold: float, share: float) -> Screen:
+def _screen_of(method: Cascade, goal: Goal, share: float) -> Screen:
     """Loose enough for stage two to pass a `share` of impostors, if that is above zero."""
+    scoring = goal.scoring
     every = np.arange(-scoring.max_shift, scoring.max_shift + 1)
-    steeper = (1 - 2 * threshold) / (1 - 2 * method.threshold) - 1
+    thresholds = goal.threshold + np.array(LEAD_SHARES) * (
+        (goal.lead or goal.threshold) - goal.threshold
+    )
+    steepers = (1 - 2 * thresholds) / (1 - 2 * method.threshold) - 1
     # Neighbouring shifts pass together, so a pair has about as many chances as it has queries.
     rates = np.array([TOP_NARROW, 1]) * share / method.queries
     narrow, wide = [
         rule.stage(shifts, steeper, -NormalDist().inv_cdf(rate) * spread if rate else np.inf)
-        for rule, shifts, rate, spread in zip(
+        for rule, shifts, steeper, rate, spread in zip(
             method._rules(scoring.geometry),
             (query_shifts(scoring, method.queries), every),
+            steepers,
             rates,
             method.spreads,
             strict=True,
