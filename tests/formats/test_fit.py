@@ -141,6 +141,9 @@ def test_the_mean_code_shows_sign_and_angle_with_nobody_enrolled(tmp_path):
         for reference, inputs in ((gallery, []), (None, [first])):
             with pytest.raises(InputError, match=cause):
                 misfits(reference, *inputs, change(batch))
+    says_nothing = [synthetic(8, seed=1)] * 5
+    with pytest.raises(InputError, match="codes are inverted"):
+        misfits(gallery, *says_nothing, ~batch)
     for right in (batch, np.roll(batch, 30, -1), synthetic(40, seed=1), batch[:1].repeat(40, 0)):
         assert misfits(gallery, right) == []
 

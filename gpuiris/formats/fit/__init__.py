@@ -26,7 +26,7 @@ MIN_BATCH = 8  # records. Fewer are judged one by one, and this many misfits ref
 POOLED_BATCH = 256  # records from small files that are judged together
 MAX_CLEARED_SUSPECTS = 4  # once so many of a batch's suspects prove to fit, the rest are passed
 ORIENTED_SAMPLE = 64  # templates of a batch that are set against the mean code
-MAX_TRIALS = 4  # batches of which the mean code shows nothing; later ones are not oriented
+MAX_TRIALS = 4  # batches of which the mean code shows nothing
 MIN_COLUMNS = 32
 
 OVERRULE = "If the templates are right as they are, pass --allow-mismatch."
@@ -136,8 +136,7 @@ class FitCheck:
 
     Without a gallery, the first batch is checked by itself and then stands for the gallery.
     `misfits` gets the id and the cause of each record that does not fit, while they are too few
-    to refuse the input. `sign_is_unknown` says that nothing showed whether some batch's codes
-    have the gallery's sign.
+    to refuse the input.
     """
 
     def __init__(self, gallery: Gallery | None, misfits: list[tuple[str, str]]) -> None:
@@ -147,8 +146,7 @@ class FitCheck:
         self._reference: _Reference | None = None
         self._mean_code: Callable[[], MeanCode] | None = None
         self._trial: Trial | None = None
-        self.sign_is_unknown = False
-        self._trials_left = MAX_TRIALS
+        self._unoriented: list[int] = []  # the size of each sample that the mean code left open
         self._is_new = gallery is None or not len(gallery)
         if gallery is not None and not self._is_new and _is_comparable(gallery.geometry):
             sample = gallery.derived("layout sample", lambda: gallery.sample(SAMPLE))
@@ -158,6 +156,11 @@ class FitCheck:
                     self._reference = _gallery_reference(*bits, sample.geometry)
                 self._mean_code = partial(_mean_code_of, gallery)
                 self._trial = Trial(gallery, sample)
+
+    @property
+    def sign_is_unknown(self) -> bool:
+        """Whether the mean code left open if some batch's codes have the gallery's sign."""
+        return bool(self._unoriented)
 
     def add(self, name: str, records: Records, usable: Array, first: int = 0) -> None:
         """One chunk, which starts at record `first` of its input."""
@@ -223,15 +226,18 @@ class FitCheck:
 
     def _orientation_fault(self, batch: _InputBatch, reference: _Reference) -> str | None:
         usable = np.flatnonzero(batch.usable)
-        if self._mean_code is None or len(usable) < MIN_BATCH or not self._trials_left:
+        if self._mean_code is None or len(usable) < MIN_BATCH:
+            return None
+        # Testing every chunk against a mean that shows nothing would only invite a false alarm.
+        has_trials_left = len(self._unoriented) < MAX_TRIALS
+        if not has_trials_left and min(len(usable), ORIENTED_SAMPLE) <= max(self._unoriented):
             return None
         sample = _spread(batch.records.templates, usable, ORIENTED_SAMPLE)
         shown = self._mean_code().orientation(sample)
         if shown.fault or shown.is_right:
             return _as_if(shown.fault)
-        self.sign_is_unknown = True
-        self._trials_left -= 1
-        if self._trial is None or batch.first:
+        self._unoriented.append(len(sample))
+        if self._trial is None or batch.first or not has_trials_left:
             return None
         masks_show_bands = reference.masks.has_shape and UsualMasks(sample).has_shape
         return _as_if(self._trial.fault(sample, try_band_orders=not masks_show_bands))

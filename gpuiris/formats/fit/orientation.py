@@ -67,7 +67,7 @@ class MeanCode:
         weights = (power + 0.02 * power.max() + 1e-6) ** -0.5
         weights[0] = 0
         self._pattern = (np.fft.rfft(total).conj() * weights).astype(np.complex64)
-        self._noise_by_frequency = power * weights**2
+        self._pattern_power = (np.abs(self._pattern) ** 2).mean(axis=0)
 
     def _by_angle(self, spectra: Array) -> Array:
         """(N, columns): each one's correlation with the mean code, were it rolled back so far."""
@@ -77,7 +77,7 @@ class MeanCode:
         """About how many eyes `spectra` are of. Captures of one eye add up to a larger `total`
         than those of different eyes do."""
         apart, summed = (
-            float((self._noise_by_frequency * np.abs(each) ** 2).sum()) for each in (spectra, total)
+            float((self._pattern_power * np.abs(each) ** 2).sum()) for each in (spectra, total)
         )
         return len(spectra) * apart / max(summed, 1e-9)
 
