@@ -31,7 +31,7 @@ def _file_states(given: Any) -> list[tuple[str, int, int]]:
 
 
 @dataclass(frozen=True)
-class Step:
+class JobStep:
     """A call of a verb. The first of its `arguments` is the gallery."""
 
     command: str
@@ -54,7 +54,7 @@ def _last_change(gallery: Path) -> tuple[str, str] | None:
 
 
 class JobProgress:
-    def __init__(self, job: Path, steps: Sequence[Step]) -> None:
+    def __init__(self, job: Path, steps: Sequence[JobStep]) -> None:
         self._job, self._steps = str(job.resolve()), steps
         self._keys: list[str] = []
         self._note: dict[str, Any] = {"finished": [], "started": None}

@@ -16,7 +16,7 @@ from gpuiris.api.export import export
 from gpuiris.api.identify import identify
 from gpuiris.api.index import index
 from gpuiris.api.info import info
-from gpuiris.api.job_progress import JobProgress, Step
+from gpuiris.api.job_progress import JobProgress, JobStep
 from gpuiris.api.log import log
 from gpuiris.api.recluster import recluster
 from gpuiris.api.relabel import relabel
@@ -69,7 +69,7 @@ def _substituted(value: Any, variables: Mapping[str, str]) -> Any:
         raise InputError(f"{value!r} has a stray $; write $$ for the sign itself.") from None
 
 
-def _call(step: dict[str, Any], folder: Path) -> Step:
+def _call(step: dict[str, Any], folder: Path) -> JobStep:
     from pydantic import ConfigDict, ValidationError, create_model
 
     command = step.pop("command", None)
@@ -96,7 +96,7 @@ def _call(step: dict[str, Any], folder: Path) -> Step:
             arguments += step.pop(name)
         elif parameter.kind is parameter.POSITIONAL_OR_KEYWORD and name in ("gallery", "subject"):
             arguments.append(step.pop(name))
-    return Step(command, arguments, step)
+    return JobStep(command, arguments, step)
 
 
 def _resolve_paths(step: dict[str, Any], folder: Path) -> None:
