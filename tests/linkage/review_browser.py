@@ -1,5 +1,6 @@
 """A real browser, and what a reviewer does in it. Test files import the two fixtures."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -69,6 +70,12 @@ def saved(page, path="marks.csv"):
         page.keyboard.press("Control+s")
     download.value.save_as(path)
     return [row for _, row in read_sheet(Path(path), ["mark"])]
+
+
+def verdicts(page):
+    """Each pair's verdict and reviewers, without the explanations."""
+    texts = page.locator(".verdict").all_inner_texts()
+    return [re.match(r"\w*( \(.*?\))?", text)[0] for text in texts]
 
 
 def look_up(page, name):

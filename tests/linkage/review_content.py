@@ -59,7 +59,9 @@ def marked(*verdicts):
     return {
         "mark": [verdict[0] for verdict in verdicts],
         "reviewer": ["; ".join(reviewer for reviewer, _ in pair) for pair in marks],
-        "history": [history_text((*x, 1e9 + n) for n, x in enumerate(pair)) for pair in marks],
+        "history": [
+            history_text((*x, 1e9 + n, 1e9 + n) for n, x in enumerate(pair)) for pair in marks
+        ],
     }
 
 

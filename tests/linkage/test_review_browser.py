@@ -1,6 +1,5 @@
 """The review pages in a real browser, used as reviewers use them."""
 
-import re
 import shlex
 import shutil
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from helpers import rows_of
 from playwright.sync_api import expect
-from review_browser import browser, columns, computer, look_up, opened, saved
+from review_browser import browser, columns, computer, look_up, opened, saved, verdicts
 from review_content import SUMMARY, content, held, marked, pairs, text
 
 import gpuiris
@@ -59,12 +58,6 @@ def test_names_stay_text_on_the_page_and_in_the_saved_table(here, computer):
     expect(page.locator("#conflicts")).to_be_in_viewport()
     page.click("#forget")
     assert "007" not in page.evaluate("JSON.stringify(localStorage)")
-
-
-def verdicts(page):
-    """Each pair's verdict and reviewers, without the explanations."""
-    texts = page.locator(".verdict").all_inner_texts()
-    return [re.match(r"\w*( \(.*?\))?", text)[0] for text in texts]
 
 
 def test_two_tabs_share_their_marks_and_the_reviewers_name(here, computer):

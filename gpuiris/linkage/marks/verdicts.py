@@ -161,6 +161,7 @@ class Verdicts:
                 mark.reviewer,
                 REOPENED if match and match.outweighs(mark) else mark.mark,
                 _moment(mark)[0],
+                own_time(mark) or _moment(mark)[0],
             )
             for mark in in_order(self._marks[pair])
         )

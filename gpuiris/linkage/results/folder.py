@@ -102,6 +102,9 @@ class RunFolder:
                     f"{self.path} holds the results of other input. Choose another folder, or "
                     "pass --overwrite."
                 )
+            elif held and "admission" in held.record:
+                # The batch may only have grown, so reviewers keep their unsaved marks.
+                record["token"] = held.record.get("token", record["token"])
             shutil.rmtree(self.scratch, ignore_errors=True)
             if not held or held.record != record:
                 self.withdraw_results()

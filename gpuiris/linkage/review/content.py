@@ -76,12 +76,15 @@ class ReviewContent:
     histogram: Array
 
 
-def history_text(marks: Iterable[tuple[str, str, float]]) -> str:
+def history_text(marks: Iterable[tuple[str, str, float, float]]) -> str:
     """Every mark on one pair, withdrawn or not, in the order in which they count.
 
-    Each is a reviewer, a mark, and the time from which it counts, in seconds since 1970.
+    Each is a reviewer, a mark, the time from which it counts, and the time that it was saved with.
+    These are in seconds since 1970, and differ where a reviewer's clock is fast.
     """
-    return json.dumps([(reviewer, mark, round(1000 * time)) for reviewer, mark, time in marks])
+    return json.dumps(
+        [(*mark, round(1000 * time), round(1000 * own)) for *mark, time, own in marks]
+    )
 
 
 def score_histogram(scores: Array, across_subjects: Array) -> Array:

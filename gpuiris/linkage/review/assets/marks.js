@@ -9,7 +9,6 @@ const STORAGE_PREFIX = "gpuiris-review:";
 const RUN_PREFIX = `${STORAGE_PREFIX}${data.token}:`;
 const randomText = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
 const isDecision = (mark) => mark === "same" || mark === "different";
-const isSameMark = (a, b) => a.reviewer === b.reviewer && a.time === b.time;
 const byTime = (a, b) => a.time - b.time;
 
 // Two people may have one name, so a subject is a name and an application.
@@ -25,8 +24,10 @@ function standing(history) {
     const { mark, reviewer } = entry;
     if (mark === "reset" || (mark === "undo" && !reviewers.has(reviewer))) latest.clear();
     else if (mark === "undo") latest.delete(reviewer);
-    else latest.set(reviewer, entry);
-    reviewers.add(reviewer);
+    else {
+      latest.set(reviewer, entry);
+      reviewers.add(reviewer);
+    }
   }
   return [...latest.values()];
 }

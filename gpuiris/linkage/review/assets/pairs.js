@@ -33,6 +33,9 @@ function eyeEvidence(cells, ids, caption) {
   return element("div", "", element("small", "", ids.join(" and ")), picture(cells), element("small", "", caption));
 }
 
+// An applied mark counts from its `time`, but was saved with its `ownTime`: a clock may be fast.
+const isSameMark = (entry, other) => entry.reviewer === other.reviewer && entry.time === (other.ownTime ?? other.time);
+
 const pairOfNode = new WeakMap();
 
 class Pair {
@@ -47,7 +50,9 @@ class Pair {
     this.applications = [row.application_a, row.application_b];
     this.subjects = subjectKeys(this);
     this.key = pairKey(this);
-    this.applied = JSON.parse(row.history || "[]").map(([reviewer, mark, time]) => ({ reviewer, mark, time }));
+    this.applied = JSON.parse(row.history || "[]").map(
+      ([reviewer, mark, time, ownTime]) => ({ reviewer, mark, time, ownTime }),
+    );
     const records = this.subjects.flatMap((subject) => recordsOf.get(subject));
     this.text = searchable([...this.names, row.id_a, row.id_b, row.other_id_a, row.other_id_b, ...records]);
   }
@@ -85,7 +90,8 @@ class Pair {
 
   mark(mark, separation) {
     const note = mark === "undo" ? "" : this.#controls?.note.value.trim() ?? "";
-    marks.add({ ...this.#fields, evidence: this.row.evidence, mark, note, separation }, this.applied.at(-1)?.time);
+    const times = this.applied.map((entry) => (entry.reviewer === reviewerName() ? entry.ownTime : entry.time));
+    marks.add({ ...this.#fields, evidence: this.row.evidence, mark, note, separation }, Math.max(0, ...times));
   }
 
   // Only the reviewer's own mark is taken back. An unsaved one just goes.
@@ -95,7 +101,7 @@ class Pair {
     else if (this.myUnsaved) marks.remove(this.myUnsaved);
     else if (mine) {
       const mark = mine.mark === "reopened" ? "different" : mine.mark;
-      if (!mine.key) marks.keep({ ...this.#fields, evidence: "", mark, time: mine.time, saved: true });
+      if (!mine.key) marks.keep({ ...this.#fields, evidence: "", mark, time: mine.ownTime, saved: true });
       this.mark("undo");
     }
   }
@@ -129,10 +135,11 @@ class Pair {
 
   #subjects() {
     const { row } = this;
-    const finding = [["neither eye matches", "one eye matches", "both eyes match"][row.eyes_matched]];
+    // Where no eye matches, the doubt says why the two are paired.
+    const finding = [["", "one eye matches", "both eyes match"][row.eyes_matched]];
     if (row.swapped) finding.push("sides swapped");
     if (row.presented) finding.push(`presented ${row.presented}`);
-    const lines = [element("div", "note", row.matching_pairs ? finding.join(", ") : "no match; paired only by a mark")];
+    const lines = [element("div", "note", finding.filter(Boolean).join(", "))];
     if (row.doubt) lines.push(element("div", "", element("span", "doubt", `doubtful: ${row.doubt}`)));
     if (row.note) lines.push(element("div", "note", row.note));
     const [a, b] = [0, 1].map((side) => element("span", "subject", ...this.#subject(side)));
