@@ -139,9 +139,11 @@ def test_marking_with_no_storage_and_no_name(here, computer):
 
 
 def test_a_double_click_marks_and_a_refused_download_loses_nothing(here, computer):
-    write_review(here, content(pairs([0], [1]), gallery="Ann's gallery"))
+    together = {"eyes_matched": 0, "matching_pairs": 0, "doubt": "neither eye matches alone"}
+    write_review(here, content(pairs([0], [1], cluster=0, **together), gallery="Ann's gallery"))
     page = opened(computer(accept_downloads=False), reviewer="Ann Ł.")
     expect(page.locator("#apply")).to_be_in_viewport()
+    assert page.inner_text(".pair").count("match") == 1  # in the doubt, and not as "no match"
     page.dblclick(".same")
     page.click(".same")
     assert verdicts(page) == ["same (Ann Ł.)"]
