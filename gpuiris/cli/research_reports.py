@@ -86,7 +86,7 @@ def _error_rates(results: Results) -> None:
         {
             "method": row["label"],
             "missed": missed(row["irex"]["one_eye"]),
-            "both eyes": missed(row["irex"]["two_eyes"]),
+            "2 eyes": missed(row["irex"]["two_eyes"]),
             "FNIR": fnir(row["irex"]["one_eye"]),
             "TP0.1": percent(row["tpir"]["0.001"])
             + ("" if row["fpir_supported"]["0.001"] else "*"),
@@ -99,7 +99,7 @@ def _error_rates(results: Results) -> None:
     table(rows)
     _paragraph(
         "Missed: enrolled eyes that are not matched at the threshold.",
-        "Both eyes: people for whom neither is.",
+        "2 eyes: people for whom neither is, as with --eyes either.",
         "FNIR: eyes missed at the looser threshold at which 1% of impostors' searches match (an",
         "FPIR of 1%), which is how NIST compares systems.",
         "TP0.1: mates ranked first and matched at an FPIR of 0.1%.",

@@ -20,6 +20,7 @@ from gpuiris.evaluation.answers import Answers
 from gpuiris.evaluation.custom import check_gallery_size
 from gpuiris.evaluation.dataset import LabelledSet
 from gpuiris.evaluation.entries import MethodEntry
+from gpuiris.evaluation.eye_rules import people_missed
 from gpuiris.evaluation.finding import conclude
 from gpuiris.evaluation.identification import Searches
 from gpuiris.evaluation.label_errors import LabelErrors
@@ -259,6 +260,8 @@ def run_experiment(
         setup = _setup(stored[False].galleries[0], label_errors, spliced, settings)
         with track("Evaluating", len(entries) * split_count, "searches") as advance:
             runs = [_run(entry, setup, stored[entry.both_eyes], advance) for entry in entries]
+        one_eye = stored[False]
+        by_rule = people_missed(setup, one_eye.splits, one_eye.galleries, Path(scratch, "rules"))
 
     # These matrix products are small, and BLAS's idle threads would spin beside the backend's.
     with threadpool_limits(1, "blas"):
@@ -299,6 +302,7 @@ def run_experiment(
             "fnir_without_them": identification.fnir_without(exhaustive, suspects),
         },
         "failures_to_enrol": _failures_to_enrol(dataset),
+        "eye_rules": by_rule,
         "verification": verified,
         "methods": rows,
     }

@@ -190,19 +190,21 @@ def _threshold_note(results: Results) -> str:
 
 def _miss_note(results: Results) -> str:
     """What a real run would miss. A rate at a fixed FPIR is at another, looser threshold."""
-    baseline = results["methods"][0]
-    one_eye, two_eyes = (baseline["irex"][eyes] for eyes in ("one_eye", "two_eyes"))
-
-    def missed(errors: Results) -> str:
-        return rate_text(errors["at_threshold"]["fnir"], errors["at_threshold"]["fnir_interval"])
-
+    baseline, rules = results["methods"][0], results["eye_rules"]
+    errors = baseline["irex"]["one_eye"]["at_threshold"]
     note = (
         f"At the threshold that a run would use, {baseline['operating_point']['threshold']:g}, "
-        f"exhaustive search misses {missed(one_eye)} of the enrolled eyes"
+        f"exhaustive search misses {rate_text(errors['fnir'], errors['fnir_interval'])} of the "
+        "enrolled eyes."
     )
-    if two_eyes is None:
-        return f"{note}."
-    return f"{note}. It misses both eyes of {missed(two_eyes)} of the people."
+    if rules is None:
+        return note
+    together = rate_text(rules["together"]["missed"], rules["together"]["missed_interval"])
+    return (
+        f"{note} Of people who give both eyes it misses {together} by the default rule, --eyes "
+        f"together; {percent(rules['either']['missed'])} by --eyes either; and "
+        f"{percent(rules['both']['missed'])} by --eyes both."
+    )
 
 
 def _beats_exhaustive(row: Results, baseline: Results) -> bool:

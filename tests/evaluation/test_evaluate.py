@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import gpuiris
 from gpuiris.cli.app import app
 from gpuiris.core.errors import InputError, OutputError
+from gpuiris.linkage.rule import EYE_RULES
 
 LABELLED = people(360, captures=3, duplicates=0, rows=20, columns=256)
 SMALL = people(120, captures=3, duplicates=0)
@@ -236,3 +237,15 @@ def test_the_thesis_on_real_eyes(iitd, monkeypatch):
 def test_bad_requests(arrays, options, message):
     with pytest.raises(InputError, match=message):
         gpuiris.evaluate(arrays, **QUICK | options)
+
+
+def test_people_missed_by_each_rule():
+    arrays = people(320, captures=2, duplicates=0, hard=True)
+    results = gpuiris.evaluate(arrays, method="exhaustive", splits=2)
+    together, either, both = (results["eye_rules"][rule]["missed"] for rule in EYE_RULES)
+    errors = results["methods"][0]["irex"]
+    one_eye, two_eyes = (errors[eyes]["at_threshold"]["fnir"] for eyes in ("one_eye", "two_eyes"))
+    assert together < either == pytest.approx(two_eyes)
+    # Each missed eye is either its person's only one, or one of two.
+    assert both + either == pytest.approx(2 * one_eye)
+    assert f"{either:.2%} by --eyes either" in results["finding"]["misses"]

@@ -38,6 +38,7 @@ def finding(*rows, enrolled=100_000, baseline_speed=1):
             "settings": {"threshold": None, "fpir": None},
             "data": {"templates": 2000},
             "split": {"enrolled": enrolled, "distractors": 0},
+            "eye_rules": None,
             "label_errors": [],
             "label_check": {"threshold": 0.37},
             "failures_to_enrol": {"count": 0},
