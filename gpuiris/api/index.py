@@ -59,7 +59,7 @@ def _rebuild(gallery: Gallery, settings: Settings) -> dict[str, Any]:
     method = METHODS[settings.method].fit(gallery, backend, goal, settings.method_options)
     method = method.for_search(gallery, backend, goal, Workload(gallery.end, gallery.end, True))
     build_indexes(gallery, method, backend, rebuild=True)
-    gallery.retain("options", method.name, settings.method_options)
+    gallery.state.write("options", method.name, settings.method_options)
     for path in set(gallery.index_files.files()) - set(index_paths(gallery, method)):
         if path.name.startswith(f"{method.name}-"):
             path.unlink(missing_ok=True)

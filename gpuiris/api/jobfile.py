@@ -1,6 +1,8 @@
 """Job files: a TOML list of steps, all validated before the first one runs."""
 
+import datetime
 import inspect
+import re
 import string
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
@@ -40,7 +42,10 @@ VERBS: dict[str, Callable[..., Any]] = {
 }
 PATHS = ("gallery", "output", "since", "run", "labels", "table")
 PATH_LISTS = ("inputs", "probes", "marks", "scrub")  # each takes one path or several
+WHOM_TO_REMOVE = ("ids", "subject", "application", "held_before")
 MAX_BYTES = 1 << 20
+# A key of very many dotted parts. The time that `tomllib` takes grows with their square.
+DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 
 
 def _expected(verb: Callable[..., Any]) -> dict[str, Any]:
@@ -50,6 +55,7 @@ def _expected(verb: Callable[..., Any]) -> dict[str, Any]:
     if verb is remove:
         hints |= dict.fromkeys(("ids", "subject"), list[str] | str)
         hints["application"] = list[int] | int
+        hints["held_before"] = datetime.date | datetime.datetime | str
     expected: dict[str, Any] = {}
     for name, parameter in inspect.signature(verb).parameters.items():
         # A job's results are of no use unless they are written.
@@ -89,6 +95,8 @@ def _call(step: dict[str, Any], folder: Path) -> JobStep:
         Settings(recall=step.get("recall"), options=step.get("options", {})).check_method_options()
     if "eyes" in step:
         require_choice("eyes", step["eyes"], EYE_RULES)
+    if command == "remove" and not step.keys() & {*WHOM_TO_REMOVE, "scrub", "scrub_all"}:
+        raise InputError(f"remove needs one of: {', '.join(WHOM_TO_REMOVE)}.")
     _resolve_paths(step, folder)
     arguments = []
     for name, parameter in inspect.signature(VERBS[command]).parameters.items():
@@ -99,27 +107,43 @@ def _call(step: dict[str, Any], folder: Path) -> JobStep:
     return JobStep(command, arguments, step)
 
 
+def _path(text: str, folder: Path) -> Path:
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is not a path.")
+    try:
+        return folder / Path(text).expanduser()
+    except RuntimeError:
+        raise InputError(f"{text!r} starts with ~ and names no user's home.") from None
+
+
 def _resolve_paths(step: dict[str, Any], folder: Path) -> None:
     """A step's paths are relative to the job file's `folder`."""
     for name in step.keys() & PATHS:
-        step[name] = folder / Path(step[name]).expanduser()
+        step[name] = _path(step[name], folder)
     for name in step.keys() & PATH_LISTS:
         paths = [step[name]] if isinstance(step[name], str) else step[name]
-        step[name] = [folder / Path(path).expanduser() for path in paths]
+        step[name] = [_path(path, folder) for path in paths]
 
 
-def run_steps(job: PathLike, variables: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
-    """Each step's command and result, as it finishes. The result of a skipped step is None."""
-    path = Path(job)
-    if path.stat().st_size > MAX_BYTES:
+def _parsed(path: Path) -> dict[str, Any]:
+    with path.open("rb") as stream:
+        content = stream.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a job file.")
     try:
-        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        if DEEP_KEY.search(text):
+            raise RecursionError
+        return tomllib.loads(text)
     except ValueError as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
+
+
+def _steps(path: Path, variables: Mapping[str, str]) -> list[JobStep]:
+    content = _parsed(path)
     steps = content.pop("step", [{}])
-    if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
-        raise InputError(f"{path}: start each step with a line [[step]].")
+    if not (steps and isinstance(steps, list) and all(isinstance(step, dict) for step in steps)):
+        raise InputError(f"{path}: a job needs steps. Start each with a line [[step]].")
     calls = []
     for number, step in enumerate(steps, 1):
         try:
@@ -129,15 +153,26 @@ def run_steps(job: PathLike, variables: Mapping[str, str]) -> Iterator[tuple[str
             calls.append(_call(merged, path.parent))
         except InputError as error:
             raise InputError(f"{path}, step {number}: {error}") from None
-    progress = JobProgress(path, calls)
-    for number, step in enumerate(calls):
+    return calls
+
+
+def run_steps(job: PathLike, variables: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    """Each step's command and result, as it finishes. The result of a skipped step is None."""
+    path, variables = Path(job), {name: str(value) for name, value in variables.items()}
+    try:
+        steps = _steps(path, variables)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply for a job file.") from None
+    progress = JobProgress(path, variables, steps)
+    for number, step in enumerate(steps):
+        result = None
         if progress.is_finished(number):
             notices.info(f"Step {number + 1}, {step.command}, was finished before.")
-            yield step.command, None
-            continue
-        result = VERBS[step.command](*step.arguments, **progress.start(number))
-        progress.finish(number)
+        else:
+            with progress.running(number) as keywords:
+                result = VERBS[step.command](*step.arguments, **keywords)
         yield step.command, result
+    progress.close()
 
 
 def run(job: PathLike, **variables: str) -> list[Any]:

@@ -17,7 +17,7 @@ from gpuiris.gallery.store import Store, fingerprint
 from gpuiris.gallery.stored_file import OpenFile, StoredFile
 
 FOLDER = "index"
-ANY_CONTENT = "all"  # for a file that outlasts changes, and holds nothing of any one record
+FORMER_STATE = "all"  # in place of CONTENT, where formats 1 and 2 kept state among the indexes
 REMEDY = "Delete it; the next search builds it again."
 
 
@@ -25,13 +25,8 @@ def _content(path: Path) -> str:
     return path.name.split("-")[1]
 
 
-def _is_rewritable(path: Path) -> bool:
-    """Only this kind is ever given new content under the same name."""
-    return _content(path) == ANY_CONTENT
-
-
 def _is_stale(path: Path, manifest: Manifest) -> bool:
-    return not _is_rewritable(path) and _content(path) not in manifest.contents
+    return _content(path) not in manifest.contents
 
 
 class IndexFiles:
@@ -44,19 +39,17 @@ class IndexFiles:
         self._unpublished: dict[Path, Store] = {}
 
     def path(self, kind: str, content: str, settings: Any) -> Path:
-        # Another release may build differently. The user's own choices outlive releases.
-        release = None if content == ANY_CONTENT else VERSION
-        return self._folder / f"{kind}-{content}-{fingerprint([settings, release])[:12]}.h5"
+        # Another release may build differently.
+        return self._folder / f"{kind}-{content}-{fingerprint([settings, VERSION])[:12]}.h5"
 
     def files(self) -> list[Path]:
-        return sorted(self._folder.glob("*-*-*.h5"))
+        paths = self._folder.glob("*-*-*.h5")
+        return sorted(path for path in paths if _content(path) != FORMER_STATE)
 
     def load(self, path: Path) -> OpenFile | None:
         """The file's arrays, which stay readable even if a writer deletes it; or None."""
         try:
-            file = self._loaded.pop(path, None)
-            if file is None or (_is_rewritable(path) and file.is_replaced()):
-                file = StoredFile(path, REMEDY)
+            file = self._loaded.pop(path, None) or StoredFile(path, REMEDY)
             if file.note["name"] != path.name:
                 raise DamagedFileError(f"{path} was built for other content. {REMEDY}")
             opened = file.open()

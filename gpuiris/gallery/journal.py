@@ -22,6 +22,7 @@ class Entry:
     set where whole people were removed. `relabelled` has a record's number, and its subject and
     eye before the change. `renamed` has the new name of each subject whose records were all
     relabelled alike. `admission` has the numbers that a batch's records got in place of ids.
+    `step` is the identity of the job's step that made the change.
     """
 
     generation: int
@@ -38,6 +39,7 @@ class Entry:
     relabelled: Sequence[Sequence[Any]] = ()
     renamed: dict[str, str] = field(default_factory=dict)
     admission: dict[str, Any] | None = None
+    step: str | None = None
 
     def described(self) -> dict[str, Any]:
         """What users are shown of it."""

@@ -13,17 +13,18 @@ from numpy.typing import DTypeLike
 
 from gpuiris.core.errors import GalleryError
 from gpuiris.core.files import PathLike
+from gpuiris.core.progress import log
 from gpuiris.core.records import Labels, Records, among
 from gpuiris.core.templates import Array, Geometry, Templates
 from gpuiris.gallery.documents import read_document
-from gpuiris.gallery.index_files import ANY_CONTENT
 from gpuiris.gallery.journal import Journal
-from gpuiris.gallery.manifest import Manifest, SegmentEntry, Stamp, not_a_gallery
+from gpuiris.gallery.manifest import FORMAT, Manifest, SegmentEntry, Stamp, not_a_gallery
 from gpuiris.gallery.marks import Mark
 from gpuiris.gallery.named_marks import read_named_marks
 from gpuiris.gallery.register_tables import open_files
 from gpuiris.gallery.segment import OpenFiles, Segment
 from gpuiris.gallery.staging import current_manifest
+from gpuiris.gallery.state_files import StateFiles, is_read_only, read_state_file
 from gpuiris.gallery.store import fingerprint
 
 Derived = TypeVar("Derived")
@@ -57,6 +58,10 @@ class Gallery:
         self.end = self.manifest.end
         self._files = files or OpenFiles(self.path)
         self.index_files = self._files.indexes
+        self.state = StateFiles(self.path)
+        if manifest is None and self.manifest.format < FORMAT:
+            with suppress(OSError):  # then it is read where it is
+                self.state.carry_over()
         self._segments: dict[int, Segment] = {}
         self._derived: dict[str, Any] = {}
         self._pinned = manifest is not None
@@ -243,20 +248,18 @@ class Gallery:
 
     def retained(self, kind: str, settings: Any) -> Any:
         """The JSON value that `retain` was last given, whatever has changed since; or None."""
-        stored = self.index_files.load(self.index_files.path(kind, ANY_CONTENT, settings))
-        return stored.note["value"] if stored else None
+        return self.state.read(kind, settings)
 
     def retain(self, kind: str, settings: Any, value: Any) -> None:
-        """Keep a value that says nothing of any one record, or with None keep it no longer.
-
-        Read-only storage keeps nothing.
-        """
-        path = self.index_files.path(kind, ANY_CONTENT, settings)
-        with suppress(OSError):
-            if value is None:
-                path.unlink()
-            else:
-                self.index_files.publish(path, {}, value)
+        """As `state.write`, for a search, which goes on even if the gallery cannot be written."""
+        try:
+            self.state.write(kind, settings, value)
+        except OSError as error:
+            if not is_read_only(error):
+                log.warning(
+                    f"Cannot write to {self.state.folder} ({error.strerror}), so later commands "
+                    f"will not know this run's {kind!r}."
+                )
 
     def _current_document(self, kind: str, read: Callable[[Path], Any]) -> Any:
         """The journal or the marks as they are now, or None. A writer may replace the file."""
@@ -287,6 +290,9 @@ class Gallery:
             segment.records()
         for file in open_files(self.path, self.manifest.register):
             file.verify()
+        for path in self.state.files():
+            with suppress(FileNotFoundError):
+                read_state_file(path)
         for path in self.index_files.files():
             if opened := self.index_files.load(path):
                 opened.verify()

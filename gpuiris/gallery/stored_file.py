@@ -84,9 +84,6 @@ class StoredFile:
                 ) from error
             raise
 
-    def is_replaced(self) -> bool:
-        return _identity(self.path.stat()) != self._identity
-
     def open(self) -> "OpenFile":
         """The arrays. They stay readable for as long as the result is held."""
         if opened := self._open:

@@ -1,6 +1,7 @@
 """Changes to a gallery. A writer holds the lock, stages new files, and commits them together."""
 
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,9 +17,10 @@ from gpuiris.core.files import LOCK, PARTIAL, locked, make_folder
 from gpuiris.core.provenance import Provenance
 from gpuiris.core.records import EYE_NAMES, Labels, Records, first_repeat, quoted, texts
 from gpuiris.core.templates import Array
-from gpuiris.gallery import register_tables, staging
+from gpuiris.gallery import register_tables, staging, state_files
 from gpuiris.gallery.documents import write_document
 from gpuiris.gallery.index_files import IndexFiles
+from gpuiris.gallery.job_step import RUNNING_STEP
 from gpuiris.gallery.journal import Entry, Journal
 from gpuiris.gallery.manifest import (
     ENROLLED_SERIES,
@@ -62,6 +64,7 @@ class Writer:
         self._erased_ids: set[str] = set()
         self._erased_subjects: set[str] = set()
         self._erasure = False
+        self._step = RUNNING_STEP.get()
         self.compared = manifest.compared
 
     @property
@@ -179,6 +182,7 @@ class Writer:
             relabelled=self._relabelled,
             renamed=self._renamed,
             admission=admission,
+            step=self._step.identity if self._step else None,
         )
 
     def _forget(self, journal: Journal) -> Journal:
@@ -246,13 +250,15 @@ class Writer:
             manifest, generation=self._origin[0], compared=self.compared, format=FORMAT
         )
         manifest = replace(manifest, journal=journal.write(self._staging, manifest))
+        if self._step and self.before is None:
+            self._step.save_progress()
         staging.commit(self._folder, manifest)
 
 
 def _is_vacant(folder: Path) -> bool:
     """Whether it is empty, but for what a killed first enrolment leaves."""
     names = {path.name for path in folder.iterdir() if path.suffix != PARTIAL}
-    return not names or (LOCK in names and names <= {LOCK, staging.STAGING})
+    return not names or (LOCK in names and names <= {LOCK, staging.STAGING, state_files.FOLDER})
 
 
 @contextmanager
@@ -267,6 +273,7 @@ def writing(gallery: Path | Gallery, create: bool = False) -> Iterator[Writer]:
     elif not made and not _is_vacant(folder):
         raise GalleryError(f"{folder} exists and is not a gallery. Choose a new or empty folder.")
     make_folder(folder)
+    state = state_files.StateFiles(folder)
     try:
         with locked(folder, LOCK_WAIT_SECONDS):
             staging.settle(folder)
@@ -276,10 +283,14 @@ def writing(gallery: Path | Gallery, create: bool = False) -> Iterator[Writer]:
                 if not create:
                     Gallery(folder, manifest)
                 IndexFiles(folder).sweep(manifest)
+                state.sweep()
+                state.carry_over()
                 yield Writer(folder, manifest, opened)
             finally:
                 staging.settle(folder)
                 if not (folder / MANIFEST).exists():
+                    if not staging.content_files(folder):
+                        shutil.rmtree(state.folder, ignore_errors=True)
                     (folder / LOCK).unlink(missing_ok=True)
     finally:
         if made:

@@ -98,7 +98,7 @@ def test_a_newer_format_and_other_peoples_folders_are_left_alone(gallery):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["segment-*", "index/bloom-*", "index/cascade-*", "index/thr*", "manifest.json"]
+    "pattern", ["segment-*", "index/bloom-*", "index/cascade-*", "state/thr*", "manifest.json"]
 )
 def test_a_flipped_byte_cannot_change_a_result(pattern, gallery):
     def results():
@@ -153,7 +153,7 @@ def test_remove_erases_a_record_from_every_file(gallery):
     for row, present in ((20, False), (300, False), (21, True)):
         assert (np.packbits(ARRAYS["codes"][row]).tobytes() in everything) == present
         assert (ARRAYS["ids"][row].encode() in everything) == present
-    kept = {path.name for path in Path("g/index").iterdir() if "-all-" not in path.name}
+    kept = {path.name for path in Path("g/index").iterdir()}
     last = gpuiris.Gallery("g").manifest.segments[2].digest
     assert len(indexes) == 6 and kept == {name for name in indexes if last in name}
     for name, hits in zip(methods, before, strict=True):
@@ -233,6 +233,7 @@ def test_a_search_that_cannot_write_builds_privately(gallery, monkeypatch, caplo
             raise OSError(30, "Read-only file system")
 
         patch.setattr("gpuiris.gallery.index_files.make_folder", refuse)
+        patch.setattr("gpuiris.gallery.state_files.make_folder", refuse)
         found = search(method="bloom", threshold=None)
     assert contents("g") == before and "built in memory" in caplog.text
     assert found == search(method="bloom", threshold=None)
