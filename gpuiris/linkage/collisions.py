@@ -59,7 +59,7 @@ _TOO_MANY = (
 )
 
 
-class _Captures:
+class _SubjectCaptures:
     """Compares captures one to one. `gallery` says what is typical."""
 
     def __init__(self, gallery: Gallery) -> None:
@@ -131,7 +131,7 @@ def _with_other_eyes(
 ) -> list[Array]:
     """Those of the `shared` names' rows whose first and last inputs have other eyes, if they are
     too many to be chance."""
-    captures = _Captures(gallery)
+    captures = _SubjectCaptures(gallery)
     found = [
         captures.likeness(
             *(numbers[rows[input_of[rows] == input_of[rows[end]]]] for end in (0, -1))
@@ -191,7 +191,7 @@ def refuse_other_spellings(gallery: Gallery, first_new: int) -> None:
             rows = np.flatnonzero(among(loose_spellings(stored), loose))
             found.append(segment.first + rows[~among(stored[rows], exact)])
     earlier = np.concatenate(found)
-    earlier_names, captures = gallery.labels(earlier).subjects, _Captures(gallery)
+    earlier_names, captures = gallery.labels(earlier).subjects, _SubjectCaptures(gallery)
     distinct = np.unique(earlier_names)
     for name in distinct[_tested(len(distinct))]:
         respelled = np.flatnonzero(spellings == loose_spellings(np.array([name])))
@@ -218,7 +218,7 @@ def refuse_strangers(before: Gallery, older: Array, after: Gallery, newer: Array
 
     Each must match one of its subject's captures, unless none of that eye is usable.
     """
-    old, captures = before.labels(older), _Captures(before)
+    old, captures = before.labels(older), _SubjectCaptures(before)
     earlier = np.union1d(older, before.find("subjects", old.subjects))
     labels = before.labels(earlier)
     rows, others = _same_subject_pairs(old, labels)

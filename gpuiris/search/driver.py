@@ -191,23 +191,32 @@ class ProbeResults:
     summary: dict[str, Any]
 
 
+def runs_of_ways(setups: Sequence[Setup], probes: int) -> list[tuple[slice, Setup]]:
+    """The rows of the upright probes, and those of all the others, each with its setup."""
+    upright = probes // len(setups)
+    return list(zip((slice(0, upright), slice(upright, probes)), setups, strict=False))
+
+
 def search_for_probes(
     setup: Setup,
     runner: Runner,
     probes: Templates,
     checkpoint: Checkpoint,
     provenance: Provenance,
-    leads: bool = False,
+    by_way: Callable[[Setup], Sequence[Setup]] = lambda setup: [setup],
 ) -> ProbeResults:
-    """With `leads`, the hits include the leads for two eyes together."""
+    """Where the probes are the same eyes in several ways, one way after another, `by_way` gives
+    each way's setup from the one that the decoys leave."""
     pairs = len(probes) * len(setup.gallery)
     every, fetch = range(len(probes)), probes.__getitem__
     setup = with_decoys(setup, runner, checkpoint, every, fetch, pairs, enrolled=False)
     threshold = announce(setup, pairs)
     set_aside = Crowds(setup, pairs).members(probes)
     probes = probes.hiding(set_aside)
-    batches = ranges_of_probes(setup.gallery, probes, setup.goal.top, checkpoint.done)
-    advance_to_end(setup.with_leads(leads), runner, checkpoint, batches)
+    for rows, of_way in runs_of_ways(by_way(setup), len(probes)):
+        start = max(rows.start, checkpoint.done)
+        batches = ranges_of_probes(setup.gallery, probes, setup.goal.top, start, rows.stop)
+        advance_to_end(of_way, runner, checkpoint, batches)
     setup, hits = reconcile_hits(setup, runner, probes, checkpoint)
     summary = summarise(setup, runner, checkpoint, provenance) | threshold
     if setup.settings.audit:

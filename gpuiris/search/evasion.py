@@ -18,12 +18,18 @@ RECORDS_AT_ONCE = 1 << 14
 SAVE_SECONDS = 60  # each save reads all of the checkpoint's pairs
 
 
+def for_other_ways(setup: Setup, presenter: Presenter) -> Setup:
+    """Each way of presenting an eye is another chance of a false match, so those but the upright
+    one need a stricter score."""
+    threshold = setup.threshold.for_chances(len(presenter.ways))
+    return replace(setup, goal=replace(setup.goal, threshold=threshold))
+
+
 def convincing(setup: Setup, presenter: Presenter, hits: Hits) -> Array:
-    """Which matches stand. Each way of presenting an eye is another chance of a false match, so
-    those but the upright one need a stricter score."""
-    stricter = replace(setup.goal, threshold=setup.threshold.for_chances(len(presenter.ways)))
-    turned = signed_ways(hits) != 0
-    stands: Array = ~turned | stricter.matches(hits) if turned.any() else ~turned
+    """Which hits are upright, or reach the threshold of the other ways."""
+    stands: Array = signed_ways(hits) == 0
+    if not stands.all():
+        stands |= for_other_ways(setup, presenter).goal.matches(hits)
     return stands
 
 
@@ -47,7 +53,8 @@ def search_evasion(setup: Setup, runner: Runner, checkpoint: Checkpoint) -> None
         for chunk in chunks(gallery.end, RECORDS_AT_ONCE, start):
             numbers = np.arange(chunk.start, chunk.stop)
             records = gallery.templates(numbers).hiding(np.isin(numbers, checkpoint.set_aside))
-            hits = find_hits(setup, presenter.in_ways(records, first_way=1), runner, advance)
+            probes = presenter.in_ways(records, first_way=1)
+            hits = find_hits(for_other_ways(setup, presenter), probes, runner, advance)
             way, row = np.divmod(hits.probe, len(numbers))
             hits = with_ways(replace(hits, probe=numbers[row]), way + 1)
             found.append(hits[hits.gallery < hits.probe].swapped())

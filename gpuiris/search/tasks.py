@@ -149,12 +149,16 @@ class ProbeRange:
 
 
 def ranges_of_probes(
-    gallery: Gallery, probes: Templates, top: int | None = None, start: int = 0
+    gallery: Gallery,
+    probes: Templates,
+    top: int | None = None,
+    start: int = 0,
+    stop: int | None = None,
 ) -> list[ProbeRange]:
-    """Probes that are not in the gallery, from `start` on, cut into batches."""
+    """Probes that are not in the gallery, from `start` up to `stop`, cut into batches."""
     return [
         ProbeRange(chunk.start, chunk.stop, _view(probes, chunk), source=probes)
-        for chunk in chunks(len(probes), batch_size(gallery, top), start)
+        for chunk in chunks(len(probes) if stop is None else stop, batch_size(gallery, top), start)
     ]
 
 

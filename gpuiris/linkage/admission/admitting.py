@@ -54,9 +54,9 @@ class Admission:
 
 
 @dataclass(frozen=True)
-class _Batch:
-    """`numbering` is the journal's note of the batch. A record in memory that has no id is named
-    by its index, counted from the note's `first_number`."""
+class _ReadBatch:
+    """A batch as it was read. `numbering` is the journal's note of it. A record in memory that has
+    no id is named by its index, counted from the note's `first_number`."""
 
     probes: Probes
     intake: Intake
@@ -103,15 +103,15 @@ class Admitting:
                 )
         return Admission(**tables, summary=summary)
 
-    def _read(self, register: Register) -> _Batch:
+    def _read(self, register: Register) -> _ReadBatch:
         """A batch that has been admitted before is numbered as it was then."""
         notes = [entry.admission for entry in register.journal.entries if entry.admission]
 
-        def read(first_number: int) -> _Batch:
+        def read(first_number: int) -> _ReadBatch:
             intake = Intake(self.inputs, register.gallery, self.reading)
             probes = Probes.read(intake, first_number, distinct_ids=False)
             numbers = {"first_number": first_number, "next_number": first_number + len(probes)}
-            return _Batch(probes, intake, {"digest": probes.digest} | numbers)
+            return _ReadBatch(probes, intake, {"digest": probes.digest} | numbers)
 
         batch = read(max([register.gallery.end, *(note["next_number"] for note in notes)]))
         earlier = next((note for note in notes if note["digest"] == batch.probes.digest), None)
@@ -120,13 +120,15 @@ class Admitting:
         numbered = np.arange(batch.numbering["first_number"], batch.numbering["next_number"])
         if (batch.probes.labels.ids == numbered.astype("S")).any():
             batch = read(earlier["first_number"])
-        return _Batch(batch.probes, batch.intake, earlier)
+        return _ReadBatch(batch.probes, batch.intake, earlier)
 
 
 class _Night:
     """The `applicants` of one batch, each with the number of one of the `applications`."""
 
-    def __init__(self, asked: Admitting, register: Register, batch: _Batch, scratch: Path) -> None:
+    def __init__(
+        self, asked: Admitting, register: Register, batch: _ReadBatch, scratch: Path
+    ) -> None:
         self._asked, self._register, self._batch = asked, register, batch
         everyone = Applicants.of(batch.probes)
         found = everyone.applications(register, asked.allow_erased)

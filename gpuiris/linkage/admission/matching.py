@@ -1,5 +1,6 @@
 """Searches applications against everyone who is enrolled or held, and stores their matches."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,11 @@ from gpuiris.linkage.evidence.subjects import Subjects
 from gpuiris.linkage.evidence.weighing import with_both_eyes
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.search.checkpoint import Checkpoint
-from gpuiris.search.driver import search_for_probes
-from gpuiris.search.evasion import convincing
+from gpuiris.search.driver import runs_of_ways, search_for_probes
+from gpuiris.search.evasion import convincing, for_other_ways
 from gpuiris.search.inversion import refuse_inverted
 from gpuiris.search.presentations import Presenter, signed_ways, with_ways
+from gpuiris.search.probe_files import FiledProbes
 from gpuiris.search.runners import find_hits, running
 from gpuiris.search.setup import Setup
 from gpuiris.search.together import kept_strictness
@@ -33,11 +35,14 @@ from gpuiris.search.together import kept_strictness
 EXHAUSTIVE_RECORDS = 4096  # fewer do not repay an index
 
 
-def _hits_among(setup: Setup, applicants: Gallery, probes: Templates) -> Hits:
-    if not len(applicants) or not len(probes):
-        return Hits.join([])
-    method = Exhaustive() if len(applicants) <= EXHAUSTIVE_RECORDS else setup.method
-    return find_hits(replace(setup, gallery=applicants, method=method), probes)
+def _hits_among(setups: Sequence[Setup], applicants: Gallery, probes: Templates) -> Hits:
+    """`setups` has one for each way in which the probes are presented."""
+    found = []
+    for rows, setup in runs_of_ways(setups, len(probes)) if len(applicants) and len(probes) else ():
+        method = Exhaustive() if len(applicants) <= EXHAUSTIVE_RECORDS else setup.method
+        hits = find_hits(replace(setup, gallery=applicants, method=method), probes[rows])
+        found.append(hits.offset(rows.start, 0))
+    return Hits.join(found)
 
 
 def _telling(register: Register, hits: Hits) -> Hits:
@@ -98,23 +103,27 @@ class ApplicantSearch:
         """
         register, ways = self._register, len(self._presenter.ways)
         numbers = register.captures_of(applications)
-        probes = self._presenter.in_ways(register.records.templates(numbers))
+        upright = register.records.templates(numbers)
+        in_ways = (self._presenter.presented(upright, way) for way in range(ways))
+        probes: Templates = FiledProbes.write(in_ways, upright.geometry)
         subjects = Subjects.in_register(register, numbers, self._presenter)
         leads = self._eyes == "together" and subjects.any_with_two_eyes
+
+        def by_way(setup: Setup) -> list[Setup]:
+            return [setup.with_leads(leads), *[for_other_ways(setup, self._presenter)] * (ways - 1)]
+
         with running(self.setup) as runner:
-            checkpoint = Checkpoint(None, {})
             found = search_for_probes(
-                self.setup, runner, probes, checkpoint, self._provenance, leads
+                self.setup, runner, probes, Checkpoint(None, {}), self._provenance, by_way
             )
             if test_sign:
-                refuse_inverted(found.setup, runner, probes[: len(numbers)], found.hits)
+                refuse_inverted(found.setup, runner, upright, found.hits)
         self.setup, probes = found.setup, probes.hiding(found.set_aside)
-        searching = self.setup.with_leads(leads)
-        parts = [found.hits, _hits_among(searching, register.held, probes).offset(0, HELD)]
+        parts = [found.hits, _hits_among(by_way(self.setup), register.held, probes).offset(0, HELD)]
         first_new = HELD + register.held.end
         if len(numbers) > 1 and numbers[-1] >= first_new:
             batch = scratch_gallery(self._scratch, register.holding.templates)
-            in_batch = _hits_among(searching, batch, probes).offset(0, first_new)
+            in_batch = _hits_among(by_way(self.setup), batch, probes).offset(0, first_new)
             parts.append(in_batch[in_batch.gallery < numbers[in_batch.probe % len(numbers)]])
         hits = Hits.join(parts)
         way, row = np.divmod(hits.probe, max(len(numbers), 1))
