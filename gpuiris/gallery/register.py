@@ -287,9 +287,10 @@ class Register:
         heirs = np.concatenate([self._stored_heirs, _sorted_items(departed)], axis=1)
         self._heirs = heirs[:, np.argsort(heirs[0])]
 
-    def supersede(self, older: Array, newer: Array, same_person: Array) -> None:
+    def supersede(self, older: Array, newer: Array, same_person: Array, lasting: Array) -> None:
         """Each of `newer` stands in place of one of `older`, which is in order. It takes over the
-        marks and the place in line where it is known to be of the `same_person`."""
+        marks, the place in line and the matches that are `lasting`, where it is known to be of the
+        `same_person`."""
         numbers, new_numbers = self.captures_of(older), self.captures_of(newer)
         heir = np.zeros(len(self.applications), np.int64)
         heir[self.application_of(new_numbers)] = new_numbers
@@ -300,7 +301,10 @@ class Register:
             applications.place, newer[same_person], applications.place[older[same_person]]
         )
         applications.state[older], applications.successor[older] = State.SUPERSEDED, newer
-        self.matches = self.matches[~self.matches.touching(numbers)]
+        matches = self.matches
+        own = self.application_of(matches.probe) == self.application_of(matches.gallery)
+        inherited = lasting & ~own & ~matches.touching(numbers[heirs < 0])
+        self.matches = matches[~matches.touching(numbers) | inherited]
         self._release(numbers, heirs)
 
     def enrol(self, applications: Array) -> None:

@@ -84,6 +84,19 @@ def test_a_recapture_supersedes_and_keeps_its_place_in_line():
     assert states == ["superseded", "enrolled"]
 
 
+def test_applying_again_without_the_eye_that_matched_sheds_nothing():
+    admit(CAT)
+    assert admit(part(application("CAT", 50, visit=2), [0])) == {"CAT": ("review", "P5")}
+    assert decide(("P5", "CAT", "different")).enrolled == ["CAT"]
+
+
+def test_people_who_shared_a_placeholder_are_admitted_under_their_own_names():
+    assert admit(*(application("-1", n) for n in (5, 51, 52))) == {"-1": ("duplicate", "P5")}
+    named = admit(*(application(f"N{n}", n) for n in (5, 51, 52)))
+    assert named == {"N5": ("duplicate", "P5"), "N51": NEW, "N52": NEW}
+    assert list(open_cases()) == ["N5"]
+
+
 @pytest.mark.parametrize("tag", ["P7-51-1", "other ids"])
 def test_a_taken_name_is_settled_by_giving_another(tag):
     admit(application("P7", 51))

@@ -14,20 +14,24 @@ import numpy as np
 
 from gpuiris.core.progress import log
 from gpuiris.core.provenance import Provenance
-from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.formats.tables import Table
 from gpuiris.gallery import Gallery
-from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.writer import Writer, writing
-from gpuiris.linkage.admission.applicants import ERASED, FRESH, Applicants, supersede_namesakes
-from gpuiris.linkage.admission.casefile import ID_TAKEN, NAME_TAKEN, Casefile
+from gpuiris.linkage.admission.applicants import (
+    ERASED,
+    FRESH,
+    Applicants,
+    supersede_namesakes,
+    supersede_relabelled,
+)
+from gpuiris.linkage.admission.casefile import Casefile
 from gpuiris.linkage.admission.matching import ApplicantSearch
 from gpuiris.linkage.admission.results import write_admission
-from gpuiris.linkage.admission.settling import latest_rulings, settle
+from gpuiris.linkage.admission.settling import settle
 from gpuiris.linkage.decisions import DECISIONS
 from gpuiris.linkage.evidence.probes import faults_of, status_table, unsearched_flags
 from gpuiris.linkage.evidence.status import OUTCOMES, Seen, statuses
@@ -168,23 +172,6 @@ class _Night:
         self.applications[fresh] = added
         return added
 
-    def _supersede_relabelled(self, hits: Hits) -> None:
-        """One who is held for a taken name or id is told to give the same captures another."""
-        register = self._register
-        copies = hits[(hits.differing == 0) & (hits.gallery >= HELD)]
-        older, newer = (
-            register.application_of(copies.gallery),
-            register.application_of(copies.probe),
-        )
-        rows = latest_rulings(register, older)
-        told = np.flatnonzero(rows >= 0)
-        told = told[np.isin(register.rulings.reason[rows[told]], (NAME_TAKEN, ID_TAKEN))]
-        pairs, copied = np.unique([older[told], newer[told]], axis=1, return_counts=True)
-        usable = register.captures.application[register.captures.fault == b""]
-        older, newer = pairs[:, copied >= np.bincount(usable, minlength=1)[pairs[0]]]
-        older, firsts = np.unique(older, return_index=True)
-        register.supersede(older, newer[firsts], np.ones(len(older), bool))
-
     def decide(self) -> Casefile:
         register, search = self._register, self._search
         log.info(f"Searching each eye {'; '.join(self._presenter.ways)}.")
@@ -196,7 +183,7 @@ class _Night:
         )
         hits, set_aside, self._summary = search.search(fresh, self._batch.intake.sign_is_unknown)
         register.set_faults(set_aside, np.full(len(set_aside), OUTCOMES[Seen.SET_ASIDE][1]))
-        self._supersede_relabelled(hits)
+        supersede_relabelled(register, hits)
         search.store(hits)
         register.drop_unusable_bits()
         register.close_gaps()

@@ -12,7 +12,7 @@ from gpuiris.core.records import EYE_NAMES, LEFT, RIGHT, Labels
 from gpuiris.core.scores import NO_MIN_KEY, Hits, Scoring
 from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
-from gpuiris.linkage.evidence.doubts import NO_DOUBT, ONLY_A_MARK, ONLY_TOGETHER
+from gpuiris.linkage.evidence.doubts import NO_DOUBT, ONLY_A_MARK, ONLY_TOGETHER, RECORD_GONE
 from gpuiris.linkage.evidence.pictures import pictures
 from gpuiris.linkage.evidence.subjects import OTHER_EYE, Subjects
 from gpuiris.search.presentations import as_views, signed_ways, with_ways, without_ways
@@ -99,7 +99,9 @@ class Evidence:
             probes = subjects.views(views.probe * compared).hiding(~compared)
             return pictures(probes, subjects.views(views.gallery * compared), views.shift)
 
-        return drawn(self.best[rows]), drawn(self.other[rows])
+        best = self.best[rows]
+        best = replace(best, valid=best.valid * (self.doubt[rows] != RECORD_GONE))
+        return drawn(best), drawn(self.other[rows])
 
 
 def marked_pairs(setup: Setup, subjects: Subjects, a: Array, b: Array) -> Hits:

@@ -1,5 +1,6 @@
 """Who marks are about today, and the evidence that their reviewers had."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -81,6 +82,25 @@ def likeness(pairs: Sequence[tuple[MarkedSubject, MarkedSubject]], register: Reg
     return scores
 
 
+def _scores_of_gone_records(
+    pairs: Sequence[tuple[MarkedSubject, MarkedSubject]], register: Register
+) -> list[list[float]]:
+    """For each two people, the scores of their stored matches whose records have been replaced."""
+    stored = register.matches
+    ends = np.array([register.living(stored.probe), register.living(stored.gallery)])
+    rows = (ends != [stored.probe, stored.gallery]).any(axis=0) & (ends >= 0).all(axis=0)
+    rows &= stored.valid > 0
+    scores = Scoring(register.gallery.geometry).score(stored.differing[rows], stored.valid[rows])
+    numbers, person = _living_records([one for pair in pairs for one in pair], register)
+    people = register.people_of(np.append(ends[:, rows], numbers)).tolist()
+    by_pair: dict[frozenset[int | None], list[float]] = defaultdict(list)
+    for a, b, score in zip(people, people[len(scores) :], scores.tolist(), strict=False):
+        by_pair[frozenset((a, b))].append(score)
+    marked = dict(zip(person.tolist(), people[2 * len(scores) :], strict=True))
+    asked = ((marked.get(2 * n), marked.get(2 * n + 1)) for n in range(len(pairs)))
+    return [by_pair[frozenset(pair)] for pair in asked]
+
+
 def _with_all_captures(person: MarkedSubject, register: Register) -> MarkedSubject:
     """A mark on an applicant's capture is about the whole application."""
     if max(person.numbers) < HELD:
@@ -92,14 +112,16 @@ def _with_all_captures(person: MarkedSubject, register: Register) -> MarkedSubje
 
 def with_evidence(marks: Sequence[Mark], register: Register) -> list[Mark]:
     """A mark of `different` that does not say what its reviewer saw, as a typed one does not, is
-    taken to be about the records as they are now."""
+    taken to be about the records and the stored matches as they are now."""
     marks = list(marks)
     lacking = [n for n, mark in enumerate(marks) if mark.mark == DIFFERENT and mark.seen is None]
     pairs = [
         (_with_all_captures(marks[n].a, register), _with_all_captures(marks[n].b, register))
         for n in lacking
     ]
-    for n, (best, other) in zip(lacking, likeness(pairs, register).tolist(), strict=True):
-        if not np.isnan(best):
+    gone = _scores_of_gone_records(pairs, register) if pairs else []
+    for n, scores, earlier in zip(lacking, likeness(pairs, register).tolist(), gone, strict=True):
+        if not np.isnan(scores[0]):
+            best, other = np.minimum(scores, sorted([*earlier, UNLIKE, UNLIKE])[:2]).tolist()
             marks[n] = replace(marks[n], seen=(best, other))
     return marks
