@@ -56,6 +56,6 @@ def cases(
     }
     if output is not None:
         folder = RunFolder(Path(output))
-        with folder.claimed_for_admission(CASES, overwrite) as record:
+        with folder.claimed_for_admission(register.gallery, CASES, overwrite) as record:
             write_admission(folder, casefile, applications, {"cases": table}, summary, record)
     return Cases(table, summary)

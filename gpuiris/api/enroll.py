@@ -10,10 +10,11 @@ from gpuiris.core.checks import require_number
 from gpuiris.core.errors import InputError
 from gpuiris.core.files import PathLike
 from gpuiris.core.provenance import Provenance
-from gpuiris.core.records import MAX_LABEL_BYTES, UNKNOWN_EYE, Labels, Records
+from gpuiris.core.records import MAX_LABEL_BYTES, UNKNOWN_EYE, Labels, Records, texts
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.formats.sources import GallerySource
+from gpuiris.gallery.register import Register
 from gpuiris.gallery.writer import Writer, writing
 from gpuiris.linkage.collisions import (
     InputRange,
@@ -21,6 +22,8 @@ from gpuiris.linkage.collisions import (
     refuse_other_spellings,
     refuse_strangers,
 )
+
+WAS_ERASED = "its person has been erased; to enrol it all the same, pass --allow-erased"
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,13 @@ def _prefixed(labels: Labels, prefix: str) -> Labels:
     return Labels(ids, subjects, labels.eyes)
 
 
-def _append(writer: Writer, intake: Intake, min_valid: float, prefix: str) -> list[InputRange]:
+def _append(
+    writer: Writer, intake: Intake, min_valid: float, prefix: str, allow_erased: bool
+) -> list[InputRange]:
     """Append the usable records, and return where they came from."""
     sources = [] if writer.before is None else [InputRange("the gallery", 0)]
     previous, loose_files = None, False
+    register = None if writer.before is None or allow_erased else Register(writer.before)
     for origin, records in intake.read(writer.end):
         if intake.reading is not previous:
             # Files that each hold one person's captures belong together.
@@ -63,6 +69,10 @@ def _append(writer: Writer, intake: Intake, min_valid: float, prefix: str) -> li
         for row in np.flatnonzero(~usable & (shares > 0)):
             cause = f"only {shares[row]:.1%} of its bits are valid"
             intake.skipped.append((records.labels.ids[row].decode(), cause))
+        if register and (erased := register.was_erased(records.templates)).any():
+            erased = usable & np.isin(records.labels.names, records.labels.names[erased])
+            intake.skipped += [(name, WAS_ERASED) for name in texts(records.labels.ids[erased])]
+            usable &= ~erased
         if prefix:
             records = Records(records.templates, _prefixed(records.labels, prefix))
         writer.append(records if usable.all() else records[usable], origin)
@@ -108,12 +118,14 @@ def enroll(
     replace: bool = False,
     prefix: str = "",
     same_subjects: bool = False,
+    allow_erased: bool = False,
 ) -> Enrolment:
     """Create `gallery` or append to it, all or nothing.
 
     An input is a file, a folder, another gallery, a mapping with the arrays of our `.npz` format,
     bare codes, or open-iris's templates. `labels` is a table of `id`, `subject` and `eye`.
     Records whose share of valid bits is not above `min_valid` are left out, and listed.
+    So are the very captures of a person who has been erased, unless `allow_erased`.
 
     With `replace`, a record takes the place of the enrolled one that has its id. `prefix` goes in
     front of every id and subject. Subjects' names that collide between sources are refused,
@@ -125,7 +137,7 @@ def enroll(
     with writing(Path(gallery), create=True) as writer:
         before, first_new = writer.before, writer.end
         intake = Intake(inputs, before, options)
-        sources = _append(writer, intake, min_valid, prefix)
+        sources = _append(writer, intake, min_valid, prefix, allow_erased)
         enrolled = writer.end - first_new
         if before is None and not enrolled:
             raise InputError("The input holds no usable record, so no gallery was created.")

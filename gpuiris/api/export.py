@@ -14,6 +14,7 @@ from gpuiris.core.templates import Array
 from gpuiris.formats.containers import write_npz
 from gpuiris.formats.outputs import claim_archive
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.result_list import ResultList
 
 
 @verb
@@ -41,5 +42,6 @@ def export(gallery: PathLike, output: PathLike, overwrite: bool = False) -> int:
         "columns": np.array(opened.geometry.columns),
         "encoder": np.array(opened.manifest.encoder or ""),
     }
+    ResultList(opened.path).add(Path(output), opened.end)
     write_npz(Path(output), int(live.sum()), arrays)
     return int(live.sum())

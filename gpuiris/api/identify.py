@@ -15,6 +15,7 @@ from gpuiris.core.errors import InputError, OutputError
 from gpuiris.core.files import PathLike, make_folder
 from gpuiris.core.provenance import Provenance
 from gpuiris.core.records import Labels
+from gpuiris.core.replacement import Replacement
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks
 from gpuiris.formats.inputs import Input
@@ -22,6 +23,7 @@ from gpuiris.formats.intake import InputOptions, Intake
 from gpuiris.formats.outputs import claim
 from gpuiris.formats.tables import Table, status_path, table_suffix, table_writer
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.result_list import ResultList
 from gpuiris.linkage.evidence.doubts import DOUBTS
 from gpuiris.linkage.evidence.probes import (
     add_matches,
@@ -88,20 +90,24 @@ class _ResultFiles:
         self._hits, self._status = path, status_path(path)
         self.state = path.with_name(f"{path.name}.checkpoint")
         self.checkpoint = Checkpoint.load(self.state) if resume else None
-        # The hits are written last, so a status file without them is an unfinished run's.
+        self._replacement = Replacement(path)
+        # The hits come last, so a status file without them is an unfinished run's.
         unfinished = self.checkpoint is not None or (resume and not path.exists())
+        if self._replacement.is_committed():
+            unfinished = resume
+            self._replacement.settle()
         claim([self._hits, self._status], suffix, overwrite or unfinished)
         if self.state.exists() and not (resume or overwrite):
             raise OutputError(
                 f"{self.state} holds an unfinished run. Pass --resume, or --overwrite."
             )
 
-    def write(self, result: Identification) -> None:
-        # An earlier run's hits must never stand beside this run's statuses.
-        self._hits.unlink(missing_ok=True)
-        self._write_table(self._status, [result.status])
-        pieces = chunks(max(len(result._hits), 1), WRITTEN_ROWS)
-        self._write_table(self._hits, map(result._rows, pieces))
+    def write(self, gallery: Gallery, result: Identification) -> None:
+        ResultList(gallery.path).add(self._hits)
+        with self._replacement.drafting() as drafts:
+            self._write_table(drafts / self._status.name, [result.status])
+            pieces = chunks(max(len(result._hits), 1), WRITTEN_ROWS)
+            self._write_table(drafts / self._hits.name, map(result._rows, pieces))
         Checkpoint.clear(self.state)
 
 
@@ -219,6 +225,6 @@ def identify(
     setup, checkpoint = _start_or_resume(snapshot, read, settings, top, files)
     result = _search(setup, read, intake, checkpoint, provenance)
     if files:
-        files.write(result)
+        files.write(snapshot, result)
     result.summary["seconds"] = time.perf_counter() - started
     return result

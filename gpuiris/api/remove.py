@@ -3,26 +3,30 @@
 import datetime
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from gpuiris.api.scrubs import Scrub, Scrubs
 from gpuiris.api.verbs import verb
-from gpuiris.core.errors import InputError
+from gpuiris.core.errors import GpuirisError, InputError
 from gpuiris.core.files import PathLike
 from gpuiris.core.progress import log
-from gpuiris.core.records import as_labels, texts
+from gpuiris.core.records import among, as_labels, texts
+from gpuiris.core.subject_names import loose_spellings, plain_name
 from gpuiris.core.templates import Array
 from gpuiris.formats.values import read_labels
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.job_step import RUNNING_STEP
 from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import State
 from gpuiris.gallery.writer import Writer, writing
-from gpuiris.linkage.results.erased import Erased
-from gpuiris.linkage.results.scrubbing import claim_for_scrubbing, scrub_result
+from gpuiris.linkage.results.erased import Erased, LivingLabels
+from gpuiris.linkage.results.scrubbing import require_result
 
 Names = Iterable[str | int] | str | int
 
@@ -46,7 +50,7 @@ def _former_names(gallery: Gallery, subjects: set[str]) -> set[str]:
     return former - set(texts(in_use))
 
 
-def _day(date: datetime.date | str) -> int:
+def parse_date(date: datetime.date | str) -> int:
     """In seconds. A date or a time without a zone is in UTC, as the register's are."""
     try:
         moment = datetime.datetime.fromisoformat(str(date))
@@ -55,40 +59,75 @@ def _day(date: datetime.date | str) -> int:
     return int(moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp())
 
 
+def _plain(name: str) -> str:
+    with suppress(ValueError):
+        return plain_name(name)
+    return name
+
+
+def _spellings(register: Register, subjects: Array) -> tuple[dict[str, str], dict[str, str]]:
+    """The stored subjects that are these, as `1001.0` from release 0.2.0 is `1001`; and those that
+    only look alike, as `01001` does. Each has the subject that was asked for."""
+    asked = {_plain(name): name for name in texts(subjects)}
+    loose = dict(zip(loose_spellings(subjects).tolist(), texts(subjects), strict=True))
+    same, alike = {}, {}
+    for _, labels in register.all_labels() if len(subjects) else ():
+        stored = np.ascontiguousarray(labels.subjects[labels.subjects != b""])
+        letters = stored.view(np.uint8).reshape(len(stored), stored.itemsize)
+        may_differ = ((letters > 127) | (letters == ord(".")) | (letters == ord(","))).any(axis=1)
+        spellings = loose_spellings(stored)
+        rows = may_differ | among(spellings, np.array(sorted(loose)))
+        rows |= among(stored, np.sort(as_labels(asked)))
+        for name, spelling in zip(texts(stored[rows]), spellings[rows].tolist(), strict=True):
+            if plain := asked.get(_plain(name)):
+                same[name] = plain
+            elif spelling in loose:
+                alike[name] = loose[spelling]
+    return same, alike
+
+
 @dataclass(frozen=True)
 class _Asked:
     """What a command names: enrolled `records`, and the enrolled and held records of `people`; and
-    the held applications that are only `given_up`. `unknown` describes what it names in vain."""
+    the held applications that are only `given_up`. `subjects` has each spelling of their names.
+    `unknown` has the kind and the label of whatever it names in vain."""
 
     records: Array
     people: Array
     given_up: Array
-    unknown: list[str]
+    subjects: Array
+    unknown: list[tuple[str, str | int]]
 
 
 def _find(
     register: Register, ids: Array, subjects: Array, applications: Array, before: int | None
 ) -> _Asked:
     gallery, held = register.gallery, register.in_state(State.OPEN, State.CLOSED)
+    same, alike = _spellings(register, subjects)
+    for name, asked in alike.items():
+        log.warning(f"The subject {name!r} is spelled much like {asked!r}, and is not removed.")
+    spellings = np.union1d(subjects, as_labels(same))
     records = gallery.find("ids", ids)
     # Part of an application would pass for the whole, so its id stands for all of it.
     by_id = register.find_held("ids", np.setdiff1d(ids, gallery.ids(records)))
-    people = np.append(gallery.records_of(subjects), register.find_held("names", subjects))
+    people = np.append(gallery.records_of(spellings), register.find_held("names", spellings))
     given_up = [register.application_of(by_id), np.intersect1d(applications, held)]
     if before is not None:
         given_up.append(held[register.applications.time[held] < before])
     found = register.records.labels(np.concatenate([records, by_id, people]))
     # A subject whose records have all been removed by id may still have marks.
-    marked = as_labels(end.name for mark in register.marks for end in (mark.a, mark.b))
-    unknown = [f"record {name!r}" for name in texts(np.setdiff1d(ids, found.ids))]
-    unknown_subjects = np.setdiff1d(subjects, np.append(found.names, marked))
-    unknown += [f"subject {name!r}" for name in texts(unknown_subjects)]
-    unknown += [f"held application {number}" for number in np.setdiff1d(applications, held)]
-    return _Asked(records, people, np.unique(np.concatenate(given_up)), unknown)
+    marked = {end.name for mark in register.marks for end in (mark.a, mark.b)}
+    known = {*texts(found.names), *same.values(), *marked}
+    unknown = [
+        *(("record", name) for name in texts(np.setdiff1d(ids, found.ids))),
+        *(("subject", name) for name in texts(subjects) if name not in known),
+        *(("held application", number) for number in np.setdiff1d(applications, held).tolist()),
+    ]
+    return _Asked(records, people, np.unique(np.concatenate(given_up)), spellings, unknown)
 
 
-def _erase(writer: Writer, asked: _Asked, ids: Array, subjects: Array) -> tuple[int, Erased]:
-    """Returns how many records go, and the names to take out of results."""
+def _erase(writer: Writer, asked: _Asked, ids: Array) -> tuple[Array, Erased]:
+    """Returns the numbers of the records that go, and the names to take out of results."""
     register = writer.register
     gallery, people = register.gallery, asked.people
     enrolled = np.union1d(asked.records, people[people < HELD])
@@ -105,15 +144,18 @@ def _erase(writer: Writer, asked: _Asked, ids: Array, subjects: Array) -> tuple[
         for column, wanted in (("names", as_labels(applicants)), ("ids", gone.ids[len(enrolled) :]))
     ]
     staying = register.records.labels(np.setdiff1d(np.concatenate(in_use), enrolled))
-    names = set(texts(subjects)) | (applicants - set(texts(staying.names)))
+    names = set(texts(asked.subjects)) | (applicants - set(texts(staying.names)))
     names |= _former_names(gallery, names)
     erased_ids = set(texts(ids)) | (set(texts(gone.ids)) - set(texts(staying.ids)))
-    if len(gone) or (not asked.unknown and len(subjects)):
-        writer.forget(erased_ids, names, whole_people=bool(len(subjects) or len(held)))
-        counts = {"removed": len(gone), "people": len(subjects) + len(asked.given_up)}
-        writer.commit("remove", counts=counts)
+    writer.forget(erased_ids, names, whole_people=bool(len(asked.subjects) or len(held)))
     unnamed = set(texts(gone.ids[gone.subjects == b""])) & erased_ids
-    return len(gone), Erased(frozenset(erased_ids), frozenset(names | unnamed))
+    subjects = names - (unnamed - set(texts(gone.subjects)))
+    return np.append(enrolled, held), Erased(erased_ids, subjects, unnamed)
+
+
+def _paths(scrub: PathLike | Iterable[PathLike]) -> list[Path]:
+    paths = [scrub] if isinstance(scrub, str | os.PathLike) else scrub
+    return [Path(path).resolve() for path in paths]
 
 
 @verb
@@ -125,6 +167,7 @@ def remove(
     application: int | Iterable[int] = (),
     held_before: datetime.date | str | None = None,
     scrub: PathLike | Iterable[PathLike] = (),
+    scrub_all: bool = False,
 ) -> int:
     """Erase records from the gallery and its indexes, all or none; return how many.
 
@@ -134,23 +177,56 @@ def remove(
     before that date.
 
     `scrub` names results to take them out of too: the folders of `dedup`, `recluster`, `admit` and
-    `cases`, and the hits of `identify`. It can be given later, for people who have been erased.
+    `cases`, and the hits of `identify`. `scrub_all` takes every result that the gallery knows of.
+    Either can be given later, for people who have been erased. Raises `NotScrubbedError` if
+    anything could not be cleaned, and `InputError` for a name that occurs nowhere.
     """
-    record_ids, subjects = _labels(ids), _labels(subject)
+    record_ids, subjects, results = _labels(ids), _labels(subject), _paths(scrub)
     numbers = np.unique(
-        np.array(application if isinstance(application, int) else [*application], int)
+        np.array([application] if isinstance(application, int) else [*application], int)
     )
-    before = None if held_before is None else _day(held_before)
-    results = [Path(path) for path in ([scrub] if isinstance(scrub, str | os.PathLike) else scrub)]
-    with writing(Path(gallery)) as writer, ExitStack() as claims:
-        for path in dict.fromkeys(path.resolve() for path in results):
-            claims.enter_context(claim_for_scrubbing(path, writer.register.gallery))
-        asked = _find(writer.register, record_ids, subjects, numbers, before)
-        if unknown := asked.unknown:
-            if not results or len(unknown) < len(record_ids) + len(subjects) + len(numbers):
-                raise InputError(f"{gallery} has no {unknown[0]}; nothing was removed.")
-            log.warning(f"{gallery} has no {unknown[0]}, so only the results are scrubbed.")
-        count, erased = _erase(writer, asked, record_ids, subjects)
+    before = None if held_before is None else parse_date(held_before)
+    with writing(Path(gallery)) as writer:
+        register = writer.register
         for path in results:
-            scrub_result(path, Gallery(gallery), erased)
-    return count
+            try:
+                require_result(path, register.gallery)
+            except GpuirisError as error:
+                raise type(error)(f"{error} Nothing was removed.") from None
+        scrubs, asked = Scrubs(register), _find(register, record_ids, subjects, numbers, before)
+        is_late = (results or scrub_all) and len(asked.unknown) == sum(
+            map(len, (record_ids, subjects, numbers))
+        )
+        for kind, label in [] if is_late else asked.unknown[:1]:
+            raise InputError(f"{gallery} has no {kind} {label!r}; nothing was removed.")
+        known = {*scrubs.unfinished_labels(), *register.in_state(State.ERASED)[1:].tolist()}
+        gone, erased = _erase(writer, asked, record_ids)
+        scrubs.begin(Scrub(erased, int(gone[0]) if len(gone) else None, results, scrub_all))
+        if changed := len(gone) or (len(subjects) and not asked.unknown):
+            counts = {"removed": len(gone), "people": len(subjects) + len(asked.given_up)}
+            writer.commit("remove", counts=counts)
+            scrubs.name_the_others(gone)
+        known |= scrubs.run()
+        nowhere = [f"{kind} {label!r}" for kind, label in asked.unknown if label not in known]
+        if not changed and not nowhere and RUNNING_STEP.get():
+            # A job must know that this step has begun, since its names now occur nowhere.
+            writer.forget((), (), whole_people=False)
+            writer.commit("remove", counts={"removed": 0, "people": 0})
+        scrubs.end(f"Removed {len(gone):,} records from the gallery")
+    if nowhere:
+        raise InputError(
+            f"Neither {gallery} nor the results have the {', or the '.join(nowhere)}. Check the "
+            "spelling. The results are now clean of everyone whom the gallery has erased."
+        )
+    return len(gone)
+
+
+def finish_remove(gallery: PathLike, ids: Names = (), **keywords: Any) -> None:
+    """Repeat the scrubs of a `remove` with these arguments, and take nothing from the gallery."""
+    named = Erased(set(texts(_labels(ids))), set(texts(_labels(keywords.get("subject", ())))))
+    with writing(Path(gallery)) as writer:
+        scrubs, erased = Scrubs(writer.register), LivingLabels(writer.register).unused(named)
+        results = _paths(keywords.get("scrub", ()))
+        scrubs.begin(Scrub(erased, None, results, keywords.get("scrub_all", False)))
+        scrubs.run()
+        scrubs.end("The records have been removed from the gallery")

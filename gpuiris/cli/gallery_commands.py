@@ -34,6 +34,7 @@ def enroll(
             "--same-subjects", help="Subjects of one name are one person, whatever their eyes show."
         ),
     ] = False,
+    allow_erased: shared.AllowErased = False,
 ) -> None:
     """Create a gallery or append to it, all or nothing."""
     enrolment = gpuiris.enroll(
@@ -49,6 +50,7 @@ def enroll(
         replace=replace,
         prefix=prefix,
         same_subjects=same_subjects,
+        allow_erased=allow_erased,
     )
     reports.enrolment(enrolment)
 
@@ -66,8 +68,11 @@ def remove(
         str | None, Option(metavar="DATE", help="Erase the held applications that are older.")
     ] = None,
     scrub: Annotated[
-        list[Path] | None, Option(help="Erase them from this run too; may be repeated.")
+        list[Path] | None, Option(help="Erase them from this result too; may be repeated.")
     ] = None,
+    scrub_all: Annotated[
+        bool, Option("--scrub-all", help="Erase them from every result made from the gallery.")
+    ] = False,
 ) -> None:
     """Erase records or people from a gallery and its indexes, all or nothing."""
     if not (ids or subject or application or held_before):
@@ -79,6 +84,7 @@ def remove(
         application=application or (),
         held_before=held_before,
         scrub=scrub or (),
+        scrub_all=scrub_all,
     )
     reports.removal(removed)
 

@@ -25,6 +25,10 @@ class OutputError(GpuirisError):
     """A result that cannot be written where it was asked for."""
 
 
+class NotScrubbedError(OutputError):
+    """Results that may still hold someone, though the gallery no longer does."""
+
+
 class BackendError(GpuirisError):
     """A backend that is unavailable."""
 

@@ -32,6 +32,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def drafts_pattern(name: str) -> str:
+    """For what `replacing` leaves if it is killed. `name` is a pattern too."""
+    return f".{name}.????????{PARTIAL}"
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a private file to fill; on success, sync it and rename it to `path`."""

@@ -30,7 +30,7 @@ def _column_name(cell: str) -> str:
     return {"ids": "id", "subjects": "subject", "eyes": "eye"}.get(name, name)
 
 
-def _find_header(stream: Iterator[str], needed: Sequence[str]) -> tuple[int, str, list[str]]:
+def find_header(stream: Iterator[str], needed: Sequence[str]) -> tuple[int, str, list[str]]:
     """Reads up to the header, and returns its line number, its delimiter and its column names."""
     for line_number, line in enumerate(islice(stream, HEADER_LINES), 1):
         for delimiter in DELIMITERS:
@@ -42,7 +42,7 @@ def _find_header(stream: Iterator[str], needed: Sequence[str]) -> tuple[int, str
 
 
 def _rows(stream: Iterator[str], needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    header_line, delimiter, header = _find_header(stream, needed)
+    header_line, delimiter, header = find_header(stream, needed)
     for name, count in Counter(filter(None, header)).items():
         if count > 1:
             raise InputError(f"the column {name!r} stands twice. Delete one.")

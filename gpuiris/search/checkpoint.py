@@ -67,11 +67,14 @@ class Checkpoint:
         return checkpoint
 
     @staticmethod
+    def files(folder: Path) -> list[Path]:
+        named = filter(Path.exists, (folder / name for name in (RECORD, COVERAGE, ADMISSION)))
+        return [*named, *folder.glob("part-*.h5")]
+
+    @staticmethod
     def clear(folder: Path) -> None:
         """Delete a checkpoint's own files, and the folder if that leaves it empty."""
-        drafts = folder.glob(f".*{PARTIAL}")
-        named = [folder / name for name in (RECORD, COVERAGE, ADMISSION)]
-        for path in [*named, *folder.glob("part-*.h5"), *drafts]:
+        for path in [*Checkpoint.files(folder), *folder.glob(f".*{PARTIAL}")]:
             path.unlink(missing_ok=True)
         if folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import killed, people, rows_of
+from helpers import contents, killed, people, rows_of
 
 import gpuiris
 from gpuiris.core.errors import GalleryError, OutputError
@@ -66,6 +66,13 @@ def test_marks_last_through_changes_and_nightly_runs():
     assert cleared in accused(unmarked) - accused(tuesday)
     assert {"s0-000001", "s0-000002"} <= set(tuesday.clusters.subject)
     assert list(tuesday.pairs) == list(unmarked.pairs) and len(tuesday.status) == 247
+
+
+def test_its_runs_are_scrubbed():
+    runs = ["marked", "unfinished"]
+    assert gpuiris.remove("gallery", subject="s0-000021", scrub=runs) == 4
+    assert b"s0-000021" not in b"".join(contents("marked").values())
+    assert {"s0-000001", "s0-000002"} <= {row["subject"] for row in rows_of("marked/clusters.csv")}
 
 
 def test_a_users_file_with_the_name_of_a_newer_table_is_kept():

@@ -83,6 +83,17 @@ def test_an_applicant_is_erased_from_the_gallery_and_the_night():
     assert awaiting() == {"CAT": "P5", "EVE": "", "FAY": "P8"}
 
 
+def test_a_late_scrub_finds_a_renamed_person_in_a_run_and_a_night():
+    Path("fix.csv").write_text("id,subject\nANN-51-1-L,BEA\nANN-51-1-R,BEA\n")
+    gpuiris.relabel("gallery", "fix.csv")
+    gpuiris.remove("gallery", subject=["BEA", "renamed"])
+    gpuiris.remove("gallery", subject="P5", scrub=["night", "marked"])
+    left = b"".join((contents("marked") | contents("night")).values())
+    assert b"ANN-" not in left and b"thrice" not in left and b"P5-" not in left
+    decisions = {row["subject"]: row["candidate"] for row in rows_of("night/decisions.csv")}
+    assert decisions == {"CAT": "[erased]", "DAN": "P6", "EVE": "P7", "FAY": "P8"}
+
+
 def test_the_first_change_is_safe_from_a_kill():
     Path("fix.csv").write_text("id,subject\ntwin-1-1-L,other\ntwin-1-1-R,other\n")
     before, formats = awaiting(), set()

@@ -109,10 +109,8 @@ def test_an_erased_person_leaves_no_byte_in_the_gallery_or_the_results():
     assert gpuiris.remove("g", subject=person, scrub=results) == 8
     gpuiris.dedup("g", "later", since="forgotten")
     assert gpuiris.remove("g", subject=person, scrub="forgotten") == 0
-    for folder in ("g", "full", "marked", "night", "hits", "forgotten"):
+    for folder in ("g", "full", "marked", "night", "hits", "forgotten", "later"):
         assert not traces(folder)
-    # A run that was not scrubbed hands on neither pairs nor marks, but only other pairs' notes.
-    assert set(traces("later")) <= {Path("later/review.html"), Path("later/checkpoint/record.h5")}
     assert gpuiris.recluster("g", "later").summary["marks"] == 1
     gpuiris.dedup("g", "fresh", threshold=0.3)
     assert tables("full") == tables("fresh") and Path("full/pairs.parquet").exists()

@@ -114,7 +114,7 @@ def test_each_applicant_gets_one_decision_and_only_the_new_are_enrolled(method):
 
 def test_a_dry_run_changes_nothing_and_a_repeat_enrols_nobody_twice():
     def stored():
-        return {path: data for path, data in contents("g").items() if "index" not in path.parts}
+        return {path: data for path, data in contents("g").items() if len(path.parts) == 2}
 
     before = stored()
     dry = list(gpuiris.admit("g", BATCH, output="night", dry_run=True).decisions)

@@ -30,7 +30,7 @@ from gpuiris.linkage.admission.applicants import (
 )
 from gpuiris.linkage.admission.casefile import Casefile
 from gpuiris.linkage.admission.matching import ApplicantSearch
-from gpuiris.linkage.admission.results import write_admission
+from gpuiris.linkage.admission.results import StoredLabels, write_admission
 from gpuiris.linkage.admission.settling import settle
 from gpuiris.linkage.decisions import DECISIONS
 from gpuiris.linkage.evidence.probes import faults_of, status_table, unsearched_flags
@@ -88,7 +88,9 @@ class Admitting:
             register = writer.register if writer else Register.latest(self.gallery)
             batch = self._read(register)
             if self.output:
-                claim = self.output.claimed_for_admission(batch.probes.digest, self.overwrite)
+                claim = self.output.claimed_for_admission(
+                    register.gallery, batch.probes.digest, self.overwrite
+                )
                 record = stack.enter_context(claim)
             elif not writer:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuiris-")))
@@ -101,7 +103,8 @@ class Admitting:
             if self.output:
                 applications = night.applications
                 first_records = casefile.stored_numbers(casefile.subjects_of(applications))
-                given = first_records[night.applicants.applicant], night.applicants.records.labels
+                numbers = first_records[night.applicants.applicant]
+                given = StoredLabels.of(register, numbers, night.applicants.records.labels)
                 write_admission(
                     self.output, casefile, applications, tables, summary, record, [given]
                 )

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gpuiris.core.erasure import Redactor
 from gpuiris.core.errors import InputError, OutputError
 from gpuiris.core.progress import log
 from gpuiris.core.provenance import Provenance
 from gpuiris.formats.tables import table_writer
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.marks import marks_without
+from gpuiris.gallery.register import Register
+from gpuiris.gallery.result_list import ResultList
 from gpuiris.linkage.dedup.deduplication import Deduplication
 from gpuiris.linkage.dedup.run_leads import (
     checked_leads,
@@ -26,6 +27,7 @@ from gpuiris.linkage.dedup.run_leads import (
     leads_of_run,
 )
 from gpuiris.linkage.evidence.leads import Leads
+from gpuiris.linkage.results.erased import Erased, LivingLabels
 from gpuiris.linkage.results.folder import DEDUP_TABLES, RunFolder
 from gpuiris.linkage.rule import DEFAULT_RULE, Rule
 from gpuiris.search import recall
@@ -69,8 +71,11 @@ class Run:
         table_writer(".parquet" if self.parquet else ".csv")  # fails now if pyarrow is missing
         may_replace = self.resume or self.overwrite
         with output.claimed(DEDUP_TABLES, may_replace) if output else nullcontext():
-            checkpoint = output.checkpoint(self.gallery) if output and self.resume else None
+            checkpoint = output.resumable(self.gallery) if output and self.resume else None
             setup, checkpoint = self._resumed(checkpoint) if checkpoint else self._started()
+            if output:
+                ResultList(self.gallery.path).add(output.path, setup.gallery.end)
+            checkpoint.save()
             leads, summary = self._search(setup, checkpoint)
             setup = leads.setup
             result = Deduplication(leads, checkpoint, summary, output.path if output else None)
@@ -93,9 +98,9 @@ class Run:
             if not origin["token"] or (named and named.record["token"] != origin["token"]):
                 raise changed_on_resume("since", origin["folder"], str(self.earlier.path))
         setup = Setup.restore(self.gallery, record, self.settings)
-        checkpoint.set_record(
-            {**record, **rule_record(current_rule(record, self.gallery), self.gallery)}
-        )
+        assert self.output is not None
+        rule = current_rule(record, self.gallery, self.output)
+        checkpoint.set_record({**record, **rule_record(rule, self.gallery)})
         return setup, checkpoint
 
     def _started(self) -> tuple[Setup, Checkpoint]:
@@ -107,7 +112,7 @@ class Run:
         else:
             earlier = self._finished(self.earlier)
             setup = Setup.continuing(self.gallery, earlier.record, self.settings, self.searching)
-            rule = self.rule.after(current_rule(earlier.record, self.gallery))
+            rule = self.rule.after(current_rule(earlier.record, self.gallery, self.earlier))
             origin = {"folder": str(self.earlier.path.absolute()), "token": earlier.record["token"]}
             misses = recall.inherited_misses(setup, earlier.record, self.earlier.read_summary())
             record |= {"since": earlier.done, "earlier": origin, "inherited_misses": misses}
@@ -123,12 +128,8 @@ class Run:
                 "--eyes both needs records with their `eyes`, and the gallery has none."
             )
         record |= setup.record() | rule_record(rule, self.gallery)
-        checkpoint = Checkpoint(self.output.state if self.output else None, record)
+        checkpoint = Checkpoint(self.output.fresh_state() if self.output else None, record)
         checkpoint.uncovered, checkpoint.set_aside = uncovered, set_aside
-        if self.output:
-            self.output.withdraw_results()
-            Checkpoint.clear(self.output.state)
-        checkpoint.save()
         return setup, checkpoint
 
     def _finished(self, earlier: RunFolder) -> Checkpoint:
@@ -192,14 +193,33 @@ class Run:
         return leads, summary | {"outgrown": outgrown, "since": since, "together": together}
 
 
-def current_rule(record: Mapping[str, Any], gallery: Gallery) -> Rule:
-    """A run's rule, less the marks on people who have been erased."""
+def rule_without(record: Mapping[str, Any], gallery: Gallery, erased: Erased) -> Rule:
+    """A run's rule, less the marks on people who have been erased, and less the `erased` labels."""
     rule = Rule.from_json(record["rule"])
     if not rule.marks:
         return rule
     journal = gallery.journal()
-    marks = marks_without(rule.marks, journal.erased_people(), journal.heirs(), (), Redactor([]))
+    gone, heirs = journal.erased_people(), journal.heirs()
+    marks = marks_without(rule.marks, gone, heirs, erased.names, erased.redactor)
     return replace(rule, marks=tuple(marks))
+
+
+def current_rule(record: Mapping[str, Any], gallery: Gallery, folder: RunFolder) -> Rule:
+    """The rule that the run in `folder` hands on. If it has not been scrubbed, its notes may name
+    someone who is erased. Where its tables cannot show all their names, the notes stay behind."""
+    rule = rule_without(record, gallery, Erased())
+    entries = gallery.journal().entries if any(mark.note for mark in rule.marks) else ()
+    erasures = [e.removed for e in entries if e.erasure and e.generation > record["generation"]]
+    if not erasures:
+        return rule
+    gone = LivingLabels(Register.latest(gallery)).gone_from_run(folder.path)
+    in_run = all(removed and max(removed) < record["stamp"][0] for removed in erasures)
+    # An erasure takes a record's former labels out of the journal.
+    renamed = any(entry.counts.get("relabelled", 0) > len(entry.relabelled) for entry in entries)
+    if in_run and not renamed and len(gone.ids) >= sum(map(len, erasures)):
+        return rule_without(record, gallery, gone)
+    log.warning(f"{folder.path} was not scrubbed, so its reviewers' notes are not handed on.")
+    return replace(rule, marks=tuple(replace(mark, note="") for mark in rule.marks))
 
 
 def rule_record(rule: Rule, gallery: Gallery) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -75,8 +76,8 @@ def review_content(
     return ReviewContent(
         command=command_of(record),
         gallery=str(findings.setup.gallery.path),
-        run=str(output.path.absolute()),
-        token=record["token"],
+        run=output.shown,
+        token=record.get("token") or record["admission"],  # release 0.2.0 kept none for `admit`
         summary=summary,
         pairs=lambda: _pairs(findings),
         records=lambda: _records(findings),
@@ -92,16 +93,19 @@ def write_results(
     files: Mapping[str, Iterable[Table]],
     content: ReviewContent,
     started: float | None = None,
+    save_checkpoint: Callable[[Path], None] | None = None,
 ) -> None:
-    """`files` has the pieces of each table under its file's name. The summary comes last, with the
-    `seconds` since the command `started`, if that is given."""
-    output.withdraw_results()
-    with track("Writing", len(files), "tables") as advance:
-        for name, pieces in files.items():
-            path = output.path / name
-            table_writer(path.suffix)(path, pieces)
-            advance(1)
-    write_review(output.path, content)
-    if started is not None:
-        content.summary["seconds"] = time.perf_counter() - started
-    write_json(output.summary, content.summary)
+    """Replace the folder's results whole. `files` has the pieces of each table under its file's
+    name. The summary gets the `seconds` since the command `started`, if that is given."""
+    with output.replacing_results(content.token) as drafts:
+        if save_checkpoint:
+            save_checkpoint(drafts.state)
+        with track("Writing", len(files), "tables") as advance:
+            for name, pieces in files.items():
+                path = drafts.path / name
+                table_writer(path.suffix)(path, pieces)
+                advance(1)
+        write_review(drafts.path, content)
+        if started is not None:
+            content.summary["seconds"] = time.perf_counter() - started
+        write_json(drafts.summary, content.summary)
