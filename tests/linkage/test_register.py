@@ -101,6 +101,7 @@ def test_people_who_shared_a_placeholder_are_admitted_under_their_own_names():
 def test_a_taken_name_is_settled_by_giving_another(tag):
     admit(application("P7", 51))
     assert admit(application("P7b", 51, tag=tag)) == {"P7b": NEW} and not open_cases()
+    assert admit(application("P7", 51)) == {"P7": ("duplicate", "P7b")}
 
 
 def test_a_repeated_id_holds_only_its_applicants():

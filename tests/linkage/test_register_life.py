@@ -16,6 +16,7 @@ from applicants import (
     enrol_population,
     save_marks,
     shown_pairs,
+    together,
 )
 from helpers import killed
 
@@ -162,12 +163,19 @@ class Registry:
             return
         batch = self.some_applications()
         claims = {each["subjects"][0]: claim_of(each["ids"][0]) for each in batch}
-        decisions = admit(*batch)
+        table = gpuiris.admit("g", together(*batch), **SEARCH).decisions
+        decisions = {row["subject"]: (row["decision"], row["candidate"]) for row in table}
+        reasons = dict(zip(table.subject, table.reason, strict=True))
         cases = {tuple(row.values())[:3] for row in gpuiris.cases("g").cases}
         enrolled = set().union(*self.identities().values())
         for name, (decision, candidate) in decisions.items():
             if decision == "new":
                 assert claims[name] in enrolled
+                continue
+            if reasons[name] == "has applied again under that name":
+                assert "superseded" in [
+                    each["state"] for each in gpuiris.show("g", candidate)["applications"]
+                ]
                 continue
             states = {
                 each["state"]

@@ -14,6 +14,7 @@ import numpy as np
 
 from gpuiris.core.progress import log
 from gpuiris.core.provenance import Provenance
+from gpuiris.core.records import as_text
 from gpuiris.core.templates import Array
 from gpuiris.formats.inputs import Input
 from gpuiris.formats.intake import InputOptions, Intake
@@ -162,6 +163,7 @@ class _Night:
         flags = unsearched_flags(setup, records.templates, np.zeros(len(records), bool))
         self._faults = np.where(faults != b"", faults, statuses(flags)[1])
         self._summary: dict[str, Any] = {}
+        self._superseded = np.zeros(len(self.applications), bool)
 
     def _open_applications(self) -> Array:
         """Enter those who are not repeats in the register, and return their numbers."""
@@ -199,20 +201,32 @@ class _Night:
                 "eyes": self._asked.eyes,
             }
         self.applications = register.standing(self.applications)
+        self._superseded = (
+            register.applications.digest[self.applications] != self.applicants.digests
+        )
         return settle(register, setup, np.unique(self.applications), fresh, search.again)
 
-    def tables(self, casefile: Casefile) -> dict[str, Table]:
-        subjects, labels = casefile.subjects_of(self.applications), self.applicants.records.labels
+    def _decisions(self, casefile: Casefile, subjects: Array) -> Table:
+        """Under the names that the batch gives."""
         _, firsts = np.unique(self.applicants.applicant, return_index=True)
-        decisions = casefile.decisions_of(subjects)
-        decisions.reason[self.applicants.one_eyed() & (decisions.decision == "new")] = (
-            "only one eye was given"
-        )
+        names, table = self.applicants.records.labels.names[firsts], casefile.decisions_of(subjects)
+        one_eye = self.applicants.one_eyed() & (table.decision == "new")
+        table.reason[one_eye] = "only one eye was given"
+        # A name that has been given up must not seem to have been enrolled.
+        for row in np.flatnonzero(self._superseded & (table.subject != as_text(names))).tolist():
+            standing = table.subject[row]
+            if names[row].decode() not in self._register.journal.former_names({standing}):
+                table.decision[row], table.candidate[row] = "duplicate", standing
+                table.score[row], table.reason[row] = np.nan, "has applied again under that name"
+        return Table(**{**table.columns, "subject": names})
+
+    def tables(self, casefile: Casefile) -> dict[str, Table]:
+        subjects = casefile.subjects_of(self.applications)
         pairs, label = casefile.every_pair, casefile.records.labels
         a, b = pairs.evidence.a, pairs.evidence.b
         pairs = pairs[np.isin(b, subjects) | (np.isin(a, subjects) & casefile.held[a])]
         return {
-            "decisions": Table(**{**decisions.columns, "subject": labels.names[firsts]}),
+            "decisions": self._decisions(casefile, subjects),
             "duplicates": pairs.duplicates_table(casefile.scoring, label),
             "doubtful": pairs.doubtful_table(casefile.scoring, label),
             "status": self._status(casefile, subjects[self.applicants.applicant]),
