@@ -4,21 +4,20 @@ from typing import Any
 
 from gpuiris.api.verbs import verb
 from gpuiris.core.files import PathLike
-from gpuiris.core.progress import track
 from gpuiris.gallery import Gallery
+from gpuiris.gallery.checks import check_everything
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import State
 
 
 @verb
 def info(gallery: PathLike | Gallery, verify: bool = False) -> dict[str, Any]:
-    """Describe a gallery; with `verify`, check every checksum first."""
+    """Describe a gallery; with `verify`, first check every checksum, and that its files agree."""
     register = Register.latest(gallery)
     opened = register.gallery
     manifest, index_files = opened.manifest, opened.index_files.files()
     if verify:
-        with track("Verifying", len(manifest.segments) + len(index_files), "files") as advance:
-            opened.verify(advance)
+        check_everything(opened)
     kinds = [path.name.split("-")[0] for path in index_files]
     return {
         "templates": len(opened),

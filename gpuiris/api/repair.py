@@ -1,4 +1,4 @@
-"""`repair`: rebuilds a lost or stale manifest."""
+"""`repair`: rebuilds a gallery whose files are damaged, missing or of different dates."""
 
 from pathlib import Path
 
@@ -9,9 +9,10 @@ from gpuiris.gallery.repair import Repair, repair_gallery
 
 @verb
 def repair(gallery: PathLike, *, drop_missing: bool = False) -> Repair:
-    """Make the manifest agree with the files in the gallery's folder.
+    """Check all of a gallery, and rebuild what is wrong from the files in its folder.
 
-    Every record that any file holds is kept, unless it is known to have been removed. Where a
-    file is missing, nothing is changed, unless `drop_missing` gives up what that file held.
+    Every record, application and mark that any file holds is kept, unless it is known to have been
+    removed. If something is lost or cannot be known, the error names it and nothing is changed.
+    `drop_missing` then gives that up, and saves all the rest.
     """
     return repair_gallery(Path(gallery), drop_missing)

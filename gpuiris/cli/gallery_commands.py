@@ -136,8 +136,8 @@ def index(
 def repair(
     gallery: shared.GalleryPath,
     drop_missing: Annotated[
-        bool, Option("--drop-missing", help="Give up what was in files of which there is no copy.")
+        bool, Option("--drop-missing", help="Give up what no file can supply, and save the rest.")
     ] = False,
 ) -> None:
-    """Rebuild a lost or stale manifest from the segments. No removed record comes back."""
+    """Check a gallery, and rebuild what is damaged or out of date. No removed record comes back."""
     reports.repair(gpuiris.repair(gallery, drop_missing=drop_missing))

@@ -82,6 +82,15 @@ def repair(result: Repair) -> None:
     outcome = "Rebuilt the manifest" if result.changed else "Nothing needed repair"
     lost = f" {result.lost:,} records are lost." if result.lost else ""
     print(f"{outcome}; the gallery holds {result.templates:,} templates.{lost}")
+    for cause in result.causes:
+        print(cause)
+    for what, names in {
+        "Lost; enrol it again": result.lost_ids,
+        "Kept without its subject or eye; relabel it": result.unlabelled,
+        "Lost; admit this applicant again": result.lost_applicants,
+    }.items():
+        for name in names:
+            print(f"{what}: {name!r}")
 
 
 def identification(result: Identification) -> None:

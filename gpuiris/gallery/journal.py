@@ -54,9 +54,12 @@ class Journal:
     @classmethod
     def read(cls, path: Path) -> tuple[Journal, Manifest]:
         """A journal, and its copy of the manifest that it was written with."""
-        stored = read_document(path)
+        return cls.from_json(read_document(path), path.name)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], name: str) -> tuple[Journal, Manifest]:
         journal = cls(tuple(Entry(**entry) for entry in stored["entries"]))
-        return journal, replace(Manifest.from_json(stored["manifest"]), journal=path.name)
+        return journal, replace(Manifest.from_json(stored["manifest"]), journal=name)
 
     def write(self, folder: Path, manifest: Manifest) -> str:
         """Write it with a copy of `manifest`, for `repair`, and return the file's name."""
@@ -91,6 +94,21 @@ class Journal:
             names = names - set(entry.renamed.values()) | earlier
             former |= earlier
         return former
+
+    def naming_only(self, subjects: set[str], gone: set[int]) -> Journal:
+        """For when it is not known who has been erased. With no name of an input, no former name
+        but those of these `subjects`, and no earlier label of the records that are `gone`."""
+        names = subjects | self.former_names(subjects)
+        entries = [
+            replace(
+                entry,
+                inputs=[ERASED] * len(entry.inputs),
+                relabelled=[old for old in entry.relabelled if old[0] not in gone],
+                renamed={old: new for old, new in entry.renamed.items() if new in names},
+            )
+            for entry in self.entries
+        ]
+        return Journal(tuple(entries))
 
     def without(self, numbers: set[int], subjects: set[str], redactor: Redactor) -> Journal:
         """With no earlier label of these records and subjects, and no erased name in any text."""

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from gpuiris.core.errors import DamagedFileError, GalleryError
 from gpuiris.core.files import write_json
@@ -15,7 +15,8 @@ from gpuiris.gallery.store import fingerprint
 
 FORMAT = 3
 MANIFEST = "manifest.json"
-RESTORE = "Restore that file from a backup."
+JOURNALS = f"journal-{'[0-9a-f]' * 32}.json"
+RESTORE = "Restore that file from a backup, or run `gpuiris repair`."
 
 MAX_SEGMENT_ROWS = 1 << 16
 MAX_SEGMENT_BYTES = 1 << 28
@@ -26,6 +27,19 @@ ENROLLED_SERIES, HELD_SERIES = "segment", "held"
 
 # Names one enrolment: the count of enrolment numbers after it, and a random token.
 Stamp: TypeAlias = tuple[int, str]
+
+
+class Origin(NamedTuple):
+    """Which change wrote a file. It is for `repair`, and no digest of a segment covers it.
+
+    `has_register` says that the gallery then had applications, marks or erased captures. `part` is
+    a register file's place among those.
+    """
+
+    generation: int
+    token: str
+    has_register: bool = False
+    part: int = 0
 
 
 def segment_rows_for(geometry: Geometry) -> int:
@@ -131,7 +145,7 @@ class Manifest:
         try:
             return _parse((folder / MANIFEST).read_bytes(), folder)
         except (FileNotFoundError, NotADirectoryError):
-            if any(folder.glob("segment-*.h5")):
+            if any(folder.glob("segment-*.h5")) or any(folder.glob(JOURNALS)):
                 raise DamagedFileError(
                     f"{folder / MANIFEST} is missing. {repair_advice(folder)}"
                 ) from None
@@ -162,7 +176,7 @@ def _parse(text: bytes, folder: Path) -> Manifest:
 
 
 def repair_advice(folder: Path) -> str:
-    return f"Run `gpuiris repair {folder}`, which rebuilds the manifest from the segments."
+    return f"Run `gpuiris repair {folder}`, which rebuilds the gallery from its files."
 
 
 def not_a_gallery(folder: Path) -> GalleryError:

@@ -21,10 +21,9 @@ from gpuiris.gallery.journal import Journal
 from gpuiris.gallery.manifest import FORMAT, Manifest, SegmentEntry, Stamp, not_a_gallery
 from gpuiris.gallery.marks import Mark
 from gpuiris.gallery.named_marks import read_named_marks
-from gpuiris.gallery.register_tables import open_files
 from gpuiris.gallery.segment import OpenFiles, Segment
 from gpuiris.gallery.staging import current_manifest
-from gpuiris.gallery.state_files import StateFiles, is_read_only, read_state_file
+from gpuiris.gallery.state_files import StateFiles, is_read_only
 from gpuiris.gallery.store import fingerprint
 
 Derived = TypeVar("Derived")
@@ -278,22 +277,3 @@ class Gallery:
         if isinstance(stored, list):
             return read_named_marks(stored, self.latest()).marks
         return [Mark.from_json(mark) for mark in stored["marks"]] if stored else []
-
-    def verify(self, advance: Callable[[int], None]) -> None:
-        """Check every checksum. `advance` is told of each segment and index file."""
-        self.journal()
-        self.marks()
-        for segment in self.segments():
-            segment.records()
-            advance(1)
-        for segment in self.held().segments():
-            segment.records()
-        for file in open_files(self.path, self.manifest.register):
-            file.verify()
-        for path in self.state.files():
-            with suppress(FileNotFoundError):
-                read_state_file(path)
-        for path in self.index_files.files():
-            if opened := self.index_files.load(path):
-                opened.verify()
-            advance(1)

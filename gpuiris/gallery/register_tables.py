@@ -18,7 +18,7 @@ import xxhash
 from gpuiris.core.columns import Columns
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates, chunks
-from gpuiris.gallery.manifest import RESTORE
+from gpuiris.gallery.manifest import RESTORE, Origin
 from gpuiris.gallery.store import Store
 from gpuiris.gallery.stored_file import StoredFile
 
@@ -181,6 +181,7 @@ def write_files(
     applications: Applications,
     note: Any,
     present: Sequence[str],
+    origin: Origin,
 ) -> tuple[str, ...]:
     """Write the files that are not `present` already, and return the names of all."""
     runs = chunks(len(applications), FILE_APPLICATIONS)
@@ -188,5 +189,5 @@ def write_files(
     for store in [_store(tables, note), *(_store([applications[rows]]) for rows in runs)]:
         names.append(f"register-{store.digest}.h5")
         if names[-1] not in present:
-            store.write(folder / names[-1])
+            store.write(folder / names[-1], origin._replace(part=len(names) - 1))
     return tuple(names)

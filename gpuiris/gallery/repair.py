@@ -1,218 +1,204 @@
-"""Rebuilds a gallery's manifest from the files in its folder.
+"""Rebuilds a gallery from the files in its folder, which may be damaged or of different dates.
 
-The folder may hold several versions of a segment, from different dates. A record that any of them
-holds is kept, unless any of them, or the journal, shows that it was removed.
+The whole repair is staged first. It is committed only if nothing is lost or in doubt, or if the
+operator has agreed to that.
 """
 
+import math
 import secrets
 import shutil
-from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from gpuiris.core.errors import DamagedFileError, GalleryError
 from gpuiris.core.files import locked, make_folder, sync
-from gpuiris.core.progress import track
+from gpuiris.core.progress import log, track
 from gpuiris.core.provenance import Provenance
-from gpuiris.core.records import Labels, Records
-from gpuiris.core.templates import Array, Geometry, Templates
-from gpuiris.gallery import staging
-from gpuiris.gallery.documents import read_document
+from gpuiris.core.records import among, as_labels, texts
+from gpuiris.core.templates import Array, Geometry
+from gpuiris.gallery import checks, staging
 from gpuiris.gallery.journal import Entry, Journal
 from gpuiris.gallery.manifest import (
+    ENROLLED_SERIES,
     FORMAT,
-    MANIFEST,
+    HELD_SERIES,
     Manifest,
-    SegmentEntry,
-    not_a_gallery,
+    Origin,
     segment_rows_for,
 )
-from gpuiris.gallery.segment import read_segment, write_segment
-from gpuiris.gallery.stored_file import StoredFile
-
-REMEDY = "Restore that file from a backup, or move it out of the gallery, and repair again."
+from gpuiris.gallery.numbering import HELD
+from gpuiris.gallery.reader import Gallery
+from gpuiris.gallery.register_tables import capture_digests
+from gpuiris.gallery.repair_marks import MarksRepair
+from gpuiris.gallery.repair_records import SeriesRepair, blank_records, geometry_of
+from gpuiris.gallery.repair_register import RegisterRepair
+from gpuiris.gallery.segment import OpenFiles
+from gpuiris.gallery.segment_writer import SegmentWriter
+from gpuiris.gallery.state_files import StateFiles
+from gpuiris.gallery.survey import Losses, Survey, listed
 
 
 @dataclass(frozen=True)
 class Repair:
-    """`changed` is false if nothing was wrong. `lost` counts the records that were given up."""
+    """`changed` is false if nothing was wrong. The rest is what was given up, and its `causes`.
+
+    `lost` counts enrolled records, and `lost_ids` names those whose ids could be read.
+    `unlabelled` names the records that are kept without their subject or eye.
+    """
 
     changed: bool
     templates: int
     lost: int = 0
+    lost_ids: list[str] = field(default_factory=list)
+    unlabelled: list[str] = field(default_factory=list)
+    lost_applicants: list[str] = field(default_factory=list)
+    lost_marks: int = 0
+    causes: list[str] = field(default_factory=list)
 
 
-def _generation(file: StoredFile) -> int:
-    """Of the change that wrote a segment. Format 1 does not say, and so counts as oldest."""
-    return int(file.origin[0]) if file.origin else 0
-
-
-def _rows(file: StoredFile) -> int:
-    return file.arrays["ids"].shape[0]
-
-
-def _foreign(path: Path) -> GalleryError:
-    return GalleryError(
-        f"{path} is not of the same gallery as the files beside it: it is from another one, or "
-        "from a copy that has been changed in other ways. Move the files that do not belong out "
-        "of the folder, and repair again. Nothing was changed."
-    )
-
-
-def _newest_state(folder: Path) -> tuple[Manifest, Journal]:
-    """The latest manifest of which there is a copy, and the latest journal."""
-    journals = [Journal.read(path) for path in sorted(folder.glob("journal-*.json"))]
-    journals.sort(key=lambda pair: pair[1].generation)
-    journal, newest = journals[-1] if journals else (Journal(), Manifest())
-    tokens = {entry.token for entry in journal.entries}
-    for earlier, manifest in journals:
-        if earlier.entries[-1].token not in tokens:
-            raise _foreign(folder / str(manifest.journal))
-    with suppress(DamagedFileError):
-        older, newest = sorted([Manifest.read(folder), newest], key=lambda m: m.generation)
-        if newest.history[: len(older.history)] != older.history:
-            raise _foreign(folder / MANIFEST)
-    return newest, journal
+def _shape(survey: Survey) -> Manifest:
+    """The known manifest, or else what the segments show of one."""
+    if survey.known.generation:
+        return survey.known
+    if not (files := survey.of_kind(ENROLLED_SERIES)):
+        raise GalleryError(
+            f"{survey.folder} has no manifest, journal or segment that can be read. Restore it "
+            "from a backup. Nothing was changed."
+        )
+    geometry = geometry_of(files[0])
+    size = math.gcd(segment_rows_for(geometry), *(file.note["first_number"] for file in files))
+    return Manifest(rows=geometry.rows, columns=geometry.columns, segment_rows=size)
 
 
 class _Rebuild:
-    def __init__(self, folder: Path, drop_missing: bool) -> None:
-        self.folder, self.drop_missing = folder, drop_missing
-        self.known, self.journal = _newest_state(folder)
-        self.removed = np.array(self.journal.removed(), np.int64)
-        self.lost = 0
-        files = [StoredFile(path, REMEDY) for path in sorted(folder.glob("segment-*.h5"))]
-        if not files and not self.known.segments:
-            raise not_a_gallery(folder)
-        generation = max([self.known.generation, *map(_generation, files)]) + 1
-        self.origin = (generation, secrets.token_hex(8))
-        if not self.known.segment_rows:
-            self.known = self._shape_of(files)
-        self.geometry = Geometry(self.known.rows, self.known.columns)
-        self.versions: dict[int, list[StoredFile]] = defaultdict(list)
-        tokens = {entry.generation: entry.token for entry in self.journal.entries}
-        for file in sorted(files, key=lambda file: (_generation(file), _rows(file))):
-            position, misaligned = divmod(file.note["first_number"], self.known.segment_rows)
-            geometry = Geometry(file.arrays["codes"].shape[1], file.note["columns"])
-            token = file.origin and file.origin[1]
-            diverged = tokens.get(_generation(file), token) != token
-            if misaligned or geometry != self.geometry:
-                raise _foreign(file.path)
-            if diverged and file.path.name not in self.known.files:
-                raise _foreign(file.path)
-            self.versions[position].append(file)
-
-    def _shape_of(self, files: list[StoredFile]) -> Manifest:
-        geometry = Geometry(files[0].arrays["codes"].shape[1], files[0].note["columns"])
-        several = any(file.note["first_number"] for file in files)
-        size = max(map(_rows, files)) if several else segment_rows_for(geometry)
-        return Manifest(rows=geometry.rows, columns=geometry.columns, segment_rows=size)
-
-    def missing(self, what: str) -> None:
-        if not self.drop_missing:
-            raise GalleryError(
-                f"{self.folder} cannot be repaired without loss: {what} is missing, and no newer "
-                "file stands in for it. Restore it from a backup and repair again. If there is "
-                "no copy, --drop-missing gives up what it held. Nothing was changed."
+    def __init__(self, folder: Path, losses: Losses) -> None:
+        self._folder, self._staged, self._losses = folder, folder / staging.STAGING, losses
+        self._survey = survey = Survey(folder, losses)
+        self._known = known = _shape(survey)
+        self._origin = origin = Origin(survey.newest + 1, secrets.token_hex(8), survey.has_register)
+        self._register, self._marks = RegisterRepair(survey, losses), MarksRepair(survey, losses)
+        self._heirs = dict(self._marks.heirs)
+        repairs = {
+            series: SeriesRepair(survey, known, series, origin, losses)
+            for series in (ENROLLED_SERIES, HELD_SERIES)
+        }
+        self._age_of_segment = repairs[ENROLLED_SERIES].age
+        make_folder(self._staged)
+        with track(
+            "Repairing", sum(each.count for each in repairs.values()), "segments"
+        ) as advance:
+            self._enrolled, self._held = (
+                SegmentWriter(
+                    folder, series, each.rebuild(advance), each.segment_rows, lambda: origin
+                )
+                for series, each in repairs.items()
             )
 
-    def _blank(self, count: int) -> Records:
-        shape = (count, self.geometry.rows, self.geometry.row_bytes)
-        bits = np.zeros(shape, np.uint8)
-        return Records(Templates(bits, bits, self.geometry.columns), Labels.blank(count))
+    def _preview(self) -> Gallery:
+        manifest = replace(
+            self._known,
+            generation=self._origin.generation,
+            segments=self._enrolled.written(),
+            held=self._held.written(),
+        )
+        return Gallery(self._folder, manifest, OpenFiles(self._folder, self._staged))
 
-    def _merged(self, versions: list[StoredFile]) -> Records:
-        """Later versions give the labels, and every version's removals count."""
-        merged = self._blank(0)
-        for file in versions:
-            records = read_segment(file.open())
-            shared = min(len(merged), len(records))
-            old, new = merged[:shared], records[:shared]
-            gone = (old.labels.ids == b"") | (new.labels.ids == b"")
-            same = (old.labels.ids == new.labels.ids) & (
-                old.templates.codes == new.templates.codes
-            ).all(axis=(1, 2))
-            if not (same | gone).all():
-                raise _foreign(file.path)
-            merged = Records.join([records, merged[shared:]]).blanked(np.flatnonzero(gone))
-        return merged
+    def _reserve_numbers(self) -> None:
+        """The register or the marks may be newer than the last segment that is left."""
+        used = np.append(self._register.numbers_given_out(), self._marks.numbers_given_out())
+        geometry = Geometry(self._known.rows, self._known.columns)
+        for series, base in ((self._enrolled, 0), (self._held, HELD)):
+            end = int(used[used < base + HELD].max(initial=-1)) + 1 - base
+            if end > series.end:
+                self._losses.numbers |= set(range(base + series.end, base + end))
+                self._losses.causes.append(f"The last {end - series.end:,} records are in no file.")
+            while end > series.end:
+                series.append(blank_records(min(end - series.end, series.segment_rows), geometry))
 
-    def _is_superseded(self, entry: SegmentEntry, versions: list[StoredFile]) -> bool:
-        """Whether a version is at least as new as `entry`, whose own file is gone."""
-        for file in versions:
-            if _generation(file) > self.known.generation:
-                return True
-            if self.known.format == 1 and _rows(file) >= entry.rows:
-                # Such a segment changes only by growing, and by losing records.
-                live = np.count_nonzero(file.open().read("ids")[: entry.rows] != b"")
-                if live < entry.live or (live == entry.live and _rows(file) > entry.rows):
-                    return True
-        return False
+    def _remove_replaced(self) -> None:
+        """An id is enrolled again only when its record has been removed. So the last one stands."""
+        gallery = self._preview()
+        numbers = gallery.find("ids", checks.repeated_ids(gallery))
+        labels = gallery.labels(numbers)
+        last_of = {name: row for row, name in enumerate(labels.ids.tolist())}
+        last = np.array([last_of[name] for name in labels.ids.tolist()], np.int64)
+        heirs = np.where(labels.subjects == labels.subjects[last], numbers[last], -1)
+        replaced = numbers != numbers[last]
+        self._heirs |= dict(zip(numbers[replaced].tolist(), heirs[replaced].tolist(), strict=True))
+        self._enrolled.blank(numbers[replaced])
 
-    def segment(self, position: int, is_last: bool) -> SegmentEntry:
-        size, versions = self.known.segment_rows, self.versions[position]
-        first = position * size
-        entry = self.known.segments[position] if position < len(self.known.segments) else None
-        names = [file.path.name for file in versions]
-        rows = max([entry.rows if entry else 0, *map(_rows, versions)]) if is_last else size
-        if entry and names == [entry.file] and entry.rows == rows:
-            return entry
-        stale = entry and entry.file not in names and not self._is_superseded(entry, versions)
-        if entry and stale:
-            self.missing(entry.file)
-        merged = self._merged(versions)
-        absent = rows - len(merged)
-        if absent:
-            self.missing(f"the segment with the enrolment numbers from {first + len(merged):,}")
-        removed: Array = self.removed[(self.removed >= first) & (self.removed < first + rows)]
-        self.lost += absent - int(np.count_nonzero(removed >= first + len(merged)))
-        merged = Records.join([merged, self._blank(absent)]).blanked(removed - first)
-        if entry and np.count_nonzero(merged.labels.ids[: entry.rows] != b"") > entry.live:
-            raise GalleryError(
-                f"{versions[-1].path} holds records that were removed later, and nothing says "
-                f"which. Restore {entry.file}, or move that file out and pass --drop-missing."
-            )
-        if len(versions) == 1 and not absent and not len(removed):
-            live = int(np.count_nonzero(merged.labels.ids != b""))
-            return SegmentEntry(versions[0].digest, rows, live)
-        return write_segment(self.folder / staging.STAGING, first, merged, self.origin)
+    def _remove_erased(self) -> None:
+        """The register may know of an erasure whose segment and journal are both lost."""
+        digests, age = self._register.erased_unrecorded()
+        for position, segment in enumerate(self._preview().segments()):
+            if len(digests) and self._age_of_segment(position) < age:
+                erased = among(capture_digests(segment.templates()), digests)
+                self._enrolled.blank(segment.first + np.flatnonzero(erased))
 
-    def marks(self) -> str | None:
-        """The newest file of marks. Each later file holds all that still counts of the others."""
-        found = {path.name for path in self.folder.glob("marks-*.json")}
-        if self.known.marks in found:
-            read_document(self.folder / str(self.known.marks))
-            return self.known.marks
-        if self.known.marks or (found and not self.known.generation):
-            self.missing(self.known.marks or "the journal that names the current marks")
-        return None
+    def _unrecorded(self, gallery: Gallery) -> dict[int, int]:
+        """The heir of each record that is gone, where the journal does not say so."""
+        gone = np.append(gallery.removed(), HELD + gallery.held().removed())
+        numbers: Array = np.setdiff1d(gone, self._survey.journal.removed())
+        heirs = {number: self._heirs.get(number, -1) for number in numbers.tolist()}
+        every = self._survey.journal.heirs() | heirs
+
+        def living(number: int) -> int:
+            while number in every:
+                number = every[number]
+            return number
+
+        return {number: living(number) for number in heirs}
+
+    def _earlier_journal(self, gallery: Gallery, unrecorded: set[int]) -> Journal:
+        """An outdated one may name people who have been erased since."""
+        survey, journal = self._survey, self._survey.journal
+        last = journal.entries[-1].generation if journal.entries else 0
+        if last == survey.newest or (not last and survey.known.format == 1):
+            return journal
+        log.warning(f"The journal's entries after generation {last} are lost.")
+        if not unrecorded - self._losses.numbers:
+            return journal
+        renamed = as_labels(name for entry in journal.entries for name in entry.renamed.values())
+        living = gallery.labels(gallery.find("subjects", renamed)).subjects
+        return journal.naming_only(set(texts(living)), unrecorded)
+
+    def stage(self) -> Manifest:
+        self._reserve_numbers()
+        self._remove_replaced()
+        self._remove_erased()
+        self._held.blank(self._register.reconcile(self._preview().held().labels()))
+        gallery, (generation, token) = self._preview(), self._origin[:2]
+        manifest, unrecorded, by = gallery.manifest, self._unrecorded(gallery), Provenance.of([])
+        entry = Entry(
+            *(generation, token, "repair", by.time, by.user),
+            counts={"templates": manifest.live, "lost": self._losses.enrolled},
+            removed=list(unrecorded),
+            heirs=list(unrecorded.values()),
+        )
+        journal = Journal((*self._earlier_journal(gallery, set(unrecorded)).entries, entry))
+        register = self._register.write(self._origin)
+        marks = self._marks.write(journal.heirs(), bool(register), self._origin)
+        manifest = replace(manifest, register=register, marks=marks, format=FORMAT)
+        if manifest.end > self._known.end:
+            manifest = replace(manifest, history=(*manifest.history, (manifest.end, token)))
+        return replace(manifest, journal=journal.write(self._staged, manifest))
 
 
-def _rebuild(folder: Path, drop_missing: bool) -> Repair:
-    rebuild = _Rebuild(folder, drop_missing)
-    known, (generation, token) = rebuild.known, rebuild.origin
-    count = max(len(known.segments), max(rebuild.versions, default=0) + 1)
-    make_folder(folder / staging.STAGING)
-    entries = []
-    with track("Repairing", count, "segments") as advance:
-        for position in range(count):
-            entries.append(rebuild.segment(position, position == count - 1))
-            advance(1)
-    manifest = replace(
-        known, generation=generation, segments=tuple(entries), marks=rebuild.marks(), format=FORMAT
+def _refusal(folder: Path, losses: Losses) -> GalleryError:
+    names = {
+        "The records that would be lost include": losses.ids,
+        "These would be kept without a subject or eye:": losses.unlabelled,
+        "These applicants would have to be sent again:": list(dict.fromkeys(losses.applicants)),
+    }
+    lines = [*losses.causes, *(f"{text} {listed(each)}." for text, each in names.items() if each)]
+    return GalleryError(
+        f"{folder} cannot be repaired without loss.\n"
+        + "".join(f"  {line}\n" for line in lines)
+        + "Restore those files from a backup and repair again. If there is no copy, "
+        "--drop-missing gives up what they held and saves all the rest. Nothing was changed."
     )
-    if manifest.end > known.end:
-        manifest = replace(manifest, history=(*known.history, (manifest.end, token)))
-    by = Provenance.of([])
-    counts = {"templates": manifest.live, "lost": rebuild.lost}
-    entry = Entry(generation, token, "repair", by.time, by.user, counts=counts)
-    journal = Journal((*rebuild.journal.entries, entry))
-    manifest = replace(manifest, journal=journal.write(folder / staging.STAGING, manifest))
-    staging.commit(folder, manifest)
-    return Repair(True, manifest.live, rebuild.lost)
 
 
 def _unstage(folder: Path) -> None:
@@ -225,19 +211,51 @@ def _unstage(folder: Path) -> None:
     shutil.rmtree(staged)
 
 
+def _sound_manifest(folder: Path) -> Manifest | None:
+    """The manifest, if all that it names is there and is right."""
+    try:
+        manifest = staging.checked_manifest(folder)
+        checks.check_contents(Gallery(folder, manifest))
+    except DamagedFileError:
+        return None
+    return manifest
+
+
+def _repair(folder: Path, drop_missing: bool) -> Repair:
+    state = checks.damaged_state(folder)
+    losses = Losses([f"{path.relative_to(folder)} is damaged." for path in state])
+    sound = _sound_manifest(folder)
+    manifest = sound or _Rebuild(folder, losses).stage()
+    if losses.causes and not drop_missing:
+        raise _refusal(folder, losses)
+    if not sound:
+        staging.commit(folder, manifest)
+    side_files = [*state, *checks.damaged_indexes(folder)]
+    for path in side_files:
+        path.unlink(missing_ok=True)
+    StateFiles(folder).carry_over()
+    return Repair(
+        changed=not sound or bool(side_files),
+        templates=manifest.live,
+        lost=losses.enrolled,
+        lost_ids=losses.ids,
+        unlabelled=losses.unlabelled,
+        lost_applicants=list(dict.fromkeys(losses.applicants)),
+        lost_marks=losses.marks,
+        causes=losses.causes,
+    )
+
+
 def repair_gallery(folder: Path, drop_missing: bool) -> Repair:
     if not staging.content_files(folder):
-        staging.current_manifest(folder)  # raises, unless a killed first enrolment had committed
+        # It raises, unless a killed first enrolment had committed.
+        staging.current_manifest(folder)
     with locked(folder):
         try:
             staging.settle(folder)
         except DamagedFileError:
             _unstage(folder)
         try:
-            with suppress(DamagedFileError):
-                manifest = staging.checked_manifest(folder)
-                if manifest.generation:
-                    return Repair(False, manifest.live)
-            return _rebuild(folder, drop_missing)
+            return _repair(folder, drop_missing)
         finally:
             staging.settle(folder)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from gpuiris.core.files import make_folder
 from gpuiris.core.records import Records
 from gpuiris.core.templates import Array
-from gpuiris.gallery.manifest import SegmentEntry
+from gpuiris.gallery.manifest import Origin, SegmentEntry
 from gpuiris.gallery.segment import OpenFiles, read_segment, write_segment
 from gpuiris.gallery.staging import STAGING
 
@@ -18,7 +17,12 @@ class SegmentWriter:
     """`end` is the next record's number in the `series`. `origin` names the change."""
 
     def __init__(
-        self, folder: Path, series: str, entries: Sequence[SegmentEntry], rows: int, origin: Any
+        self,
+        folder: Path,
+        series: str,
+        entries: Sequence[SegmentEntry],
+        rows: int,
+        origin: Callable[[], Origin],
     ) -> None:
         self._folder, self._series, self._origin = folder, series, origin
         self.segment_rows = rows
@@ -29,7 +33,7 @@ class SegmentWriter:
     def _write(self, position: int, records: Records) -> None:
         staged, first = self._folder / STAGING, position * self.segment_rows
         make_folder(staged)
-        entry = write_segment(staged, first, records, self._origin, self._series)
+        entry = write_segment(staged, first, records, self._origin(), self._series)
         self._entries[position : position + 1] = [entry]
 
     def _read(self, position: int) -> Records:

@@ -46,7 +46,7 @@ class Store:
     def __init__(self, arrays: Mapping[str, Array], note: Any = None) -> None:
         self._arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         self.note = json.loads(json.dumps(note))
-        self._checksums = {name: _block_checksums(array) for name, array in self._arrays.items()}
+        self._checksums = {name: block_checksums(array) for name, array in self._arrays.items()}
         self.digest = digest_of(self._arrays, self._checksums, self.note)
 
     def read(self, name: str, rows: Rows = slice(None)) -> Array:
@@ -81,7 +81,7 @@ class Store:
             stream.truncate(size)
 
 
-def _block_checksums(array: Array) -> Array:
+def block_checksums(array: Array) -> Array:
     blocks = chunks(len(array), block_rows(array))
     return np.array([checksum(array[rows]) for rows in blocks], "<u8")
 

@@ -18,7 +18,6 @@ from gpuiris.core.provenance import Provenance
 from gpuiris.core.records import EYE_NAMES, Labels, Records, first_repeat, quoted, texts
 from gpuiris.core.templates import Array
 from gpuiris.gallery import register_tables, staging, state_files
-from gpuiris.gallery.documents import write_document
 from gpuiris.gallery.index_files import IndexFiles
 from gpuiris.gallery.job_step import RUNNING_STEP
 from gpuiris.gallery.journal import Entry, Journal
@@ -28,9 +27,11 @@ from gpuiris.gallery.manifest import (
     HELD_SERIES,
     MANIFEST,
     Manifest,
+    Origin,
     segment_rows_for,
 )
 from gpuiris.gallery.marks import marks_without
+from gpuiris.gallery.marks_file import write_marks_file
 from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.reader import Gallery
 from gpuiris.gallery.register import Register
@@ -55,7 +56,7 @@ class Writer:
             self.before = Gallery(folder, manifest) if opened is None else opened.latest().pinned()
         self._origin = (manifest.generation + 1, secrets.token_hex(8))
         self._enrolled = SegmentWriter(
-            folder, ENROLLED_SERIES, manifest.segments, manifest.segment_rows, self._origin
+            folder, ENROLLED_SERIES, manifest.segments, manifest.segment_rows, self._file_origin
         )
         self._added_ids: list[tuple[str, Array]] = []
         self._removed: dict[int, int] = {}  # each record's heir
@@ -81,6 +82,15 @@ class Writer:
     def register(self) -> Register:
         assert self.before is not None
         return Register(self.before)
+
+    def _file_origin(self) -> Origin:
+        has_register = bool(self._manifest.register or self._manifest.marks)
+        if not has_register and "register" in vars(self):
+            has_register = self._has_tables() or bool(self.register.marks)
+        return Origin(*self._origin, has_register)
+
+    def _has_tables(self) -> bool:
+        return len(self.register.applications) > 1 or bool(len(self.register.tombstones))
 
     # The kinds of change
 
@@ -194,22 +204,22 @@ class Writer:
         register.redact(redactor)
         return journal.without(set(self._removed), subjects, redactor)
 
-    def _with_register(self, manifest: Manifest) -> Manifest:
+    def _with_register(self, manifest: Manifest, journal: Journal) -> Manifest:
         """Stage the held captures, the register's tables and the marks."""
-        register = self.register
+        register, origin = self.register, self._file_origin()
         held = SegmentWriter(
-            self._folder, HELD_SERIES, manifest.held, manifest.held_segment_rows, self._origin
+            self._folder, HELD_SERIES, manifest.held, manifest.held_segment_rows, self._file_origin
         )
         held.append(register.holding)
         held.blank(np.array(list(register.departed), np.int64) - HELD)
         files = manifest.register
-        if len(register.applications) > 1 or len(register.tombstones):
+        if self._has_tables():
             tables = (register.captures, register.matches, register.rulings, register.tombstones)
             files = register_tables.write_files(
-                self._staging, tables, register.applications, register.search, files
+                self._staging, tables, register.applications, register.search, files, origin
             )
-        stored = {"marks": [mark.to_json() for mark in register.marks]}
-        marks = write_document(self._staging, "marks", stored) if register.marks else None
+        present = self._folder / manifest.marks if manifest.marks else None
+        marks = write_marks_file(self._staging, register.marks, journal.heirs(), origin, present)
         return replace(manifest, held=held.written(), register=files, marks=marks)
 
     def commit(
@@ -226,7 +236,8 @@ class Writer:
         changing = bool(self._added_ids) or self._enrolled.written() != before.segments
         # The marks of format 2 go by name, and must get their numbers before any name changes.
         may_migrate = changing and before.marks and not before.register
-        with_register = erasing or may_migrate or "register" in vars(self)
+        new_heirs = self._removed and before.marks  # the file of marks has a copy of theirs
+        with_register = erasing or may_migrate or new_heirs or "register" in vars(self)
         if with_register:
             self.register.close_gaps()
             self.append(self.register.enrolling, "the applications")
@@ -242,7 +253,7 @@ class Writer:
         if erasing:
             journal = self._forget(journal)
         if with_register:
-            manifest = self._with_register(manifest)
+            manifest = self._with_register(manifest, journal)
         manifest = replace(manifest, segments=self._enrolled.written())
         if manifest == before and not erasing:
             return

@@ -87,7 +87,8 @@ class Registry:
         with suppress(gpuiris.GpuirisError):
             gpuiris.remove(self.gallery, "nobody")  # a writer, which must delete nothing
         killed(lambda: gpuiris.repair(self.gallery), self.random.randrange(70))
-        if gpuiris.repair(self.gallery).changed:
+        gpuiris.repair(self.gallery)
+        if gpuiris.log(self.gallery)[-1]["command"] == "repair":
             self.outcomes.add("repaired")
 
     def next_run(self, make):
