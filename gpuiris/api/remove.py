@@ -21,10 +21,12 @@ from gpuiris.core.templates import Array
 from gpuiris.formats.values import read_labels
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.job_step import RUNNING_STEP
+from gpuiris.gallery.marks import SAME
 from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import State
 from gpuiris.gallery.writer import Writer, writing
+from gpuiris.linkage.marks.people import locate
 from gpuiris.linkage.results.erased import Erased, LivingLabels
 from gpuiris.linkage.results.scrubbing import require_result
 
@@ -126,6 +128,19 @@ def _find(
     return _Asked(records, people, np.unique(np.concatenate(given_up)), spellings, unknown)
 
 
+def _held_as_the_same(register: Register, people: Array) -> list[str]:
+    """The other held applications that matched these records, or were marked as the same."""
+    matches = register.matches[~register.matches.cleared]
+    marked, _ = locate([mark for mark in register.marks if mark.mark == SAME], register)
+    ends = np.array([register.living(matches.probe), register.living(matches.gallery)])
+    ends = np.concatenate([ends, marked], axis=1)
+    partners = np.setdiff1d(ends[::-1][np.isin(ends, people)], people)
+    partners = partners[partners >= HELD]
+    applications, firsts = np.unique(register.application_of(partners), return_index=True)
+    names = texts(register.records.labels(partners[firsts]).names)
+    return [f"{number} ({name!r})" for number, name in zip(applications, names, strict=True)]
+
+
 def _erase(writer: Writer, asked: _Asked, ids: Array) -> tuple[Array, Erased]:
     """Returns the numbers of the records that go, and the names to take out of results."""
     register = writer.register
@@ -146,6 +161,8 @@ def _erase(writer: Writer, asked: _Asked, ids: Array) -> tuple[Array, Erased]:
     staying = register.records.labels(np.setdiff1d(np.concatenate(in_use), enrolled))
     names = set(texts(asked.subjects)) | (applicants - set(texts(staying.names)))
     names |= _former_names(gallery, names)
+    # A result may spell a number as a float, even once the gallery no longer does.
+    names |= {f"{name}.0" for name in texts(asked.subjects) if name.isdecimal()}
     erased_ids = set(texts(ids)) | (set(texts(gone.ids)) - set(texts(staying.ids)))
     writer.forget(erased_ids, names, whole_people=bool(len(asked.subjects) or len(held)))
     unnamed = set(texts(gone.ids[gone.subjects == b""])) & erased_ids
@@ -178,8 +195,9 @@ def remove(
 
     `scrub` names results to take them out of too: the folders of `dedup`, `recluster`, `admit` and
     `cases`, and the hits of `identify`. `scrub_all` takes every result that the gallery knows of.
-    Either can be given later, for people who have been erased. Raises `NotScrubbedError` if
-    anything could not be cleaned, and `InputError` for a name that occurs nowhere.
+    Either can be given later, or with no name, for people who have been erased.
+    Raises `NotScrubbedError` if anything could not be cleaned, and `InputError` for a name that
+    occurs nowhere.
     """
     record_ids, subjects, results = _labels(ids), _labels(subject), _paths(scrub)
     numbers = np.unique(
@@ -200,13 +218,20 @@ def remove(
         for kind, label in [] if is_late else asked.unknown[:1]:
             raise InputError(f"{gallery} has no {kind} {label!r}; nothing was removed.")
         known = {*scrubs.unfinished_labels(), *register.in_state(State.ERASED)[1:].tolist()}
+        related = _held_as_the_same(register, asked.people) if len(asked.people) else []
         gone, erased = _erase(writer, asked, record_ids)
         scrubs.begin(Scrub(erased, int(gone[0]) if len(gone) else None, results, scrub_all))
         if changed := len(gone) or (len(subjects) and not asked.unknown):
             counts = {"removed": len(gone), "people": len(subjects) + len(asked.given_up)}
             writer.commit("remove", counts=counts)
             scrubs.name_the_others(gone)
-        known |= scrubs.run()
+        if related:
+            log.warning(
+                "These held applications may be the same person's, and are kept: "
+                f"{', '.join(related)}. To erase one, pass --application with its number."
+            )
+        met = scrubs.run()
+        known |= {*met, *map(_plain, met)}
         nowhere = [f"{kind} {label!r}" for kind, label in asked.unknown if label not in known]
         if not changed and not nowhere and RUNNING_STEP.get():
             # A job must know that this step has begun, since its names now occur nowhere.

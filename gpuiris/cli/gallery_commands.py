@@ -75,7 +75,7 @@ def remove(
     ] = False,
 ) -> None:
     """Erase records or people from a gallery and its indexes, all or nothing."""
-    if not (ids or subject or application or held_before):
+    if not (ids or subject or application or held_before or scrub or scrub_all):
         raise typer.BadParameter("Give records' ids, --subject, --application or --held-before.")
     removed = gpuiris.remove(
         gallery,

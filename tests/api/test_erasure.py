@@ -81,6 +81,7 @@ def test_the_gallery_names_its_results_and_a_late_scrub_finds_a_former_name(capl
     assert all(naming("OLDNAME", folder) for folder in RESULTS)
     assert erase(scrub_all=False) == 2
     assert all(str(Path(folder).absolute()) in caplog.text for folder in RESULTS)
+    assert "may be the same person's, and are kept: 4 ('COPY')." in caplog.text
     gpuiris.dedup("g", "later", since="marked")
     assert not naming("OLDNAME", "later") and "notes are not handed on" in caplog.text
     with pytest.raises(InputError, match="nor the results have the subject 'NEWNAME'"):
@@ -90,6 +91,21 @@ def test_the_gallery_names_its_results_and_a_late_scrub_finds_a_former_name(capl
     assert [row["candidate"] for row in rows_of("cases/cases.csv")] == ["P5", "[erased]"]
     assert [row["subject"] for row in rows_of("hits/h.status.csv")] == ["P1", "P1"]
     assert naming("FRAUD", "night/") and naming("unlike [erased]", "marked")
+
+
+def test_a_subject_who_was_removed_by_id_is_known_to_the_results():
+    gpuiris.remove("g", ["P19-19-0-L", "P19-19-0-R"])
+    assert erase(subject="P19") == 0 and not naming("P19")
+    assert CliRunner().invoke(app, ["remove", "g", "--scrub-all"]).exit_code == 0
+
+
+def test_a_read_only_gallery_is_searched_without_being_told(monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr("gpuiris.gallery.state_files.write_json", refuse)
+    gpuiris.identify("g", PROBES, output="h.csv", **SEARCH)
+    assert rows_of("h.csv") and "--scrub-all will not know of h.csv" in caplog.text
 
 
 def test_a_run_that_was_not_scrubbed_hands_on_its_notes_without_the_name():
@@ -175,8 +191,12 @@ def test_each_spelling_of_a_subject_goes_and_lookalikes_are_named(caplog):
     with writing(Path("g")) as writer:  # as release 0.2.0 stored them
         subjects = np.array([b"1001", b"1001.0", b"1001 ", b"01001"])
         writer.relabel(np.arange(4), subjects, np.ones(4, np.uint8))
+        writer.relabel(np.array([4, 5]), np.array([b"1002.0"] * 2), np.array([1, 2], np.uint8))
         writer.commit("relabel")
-    assert gpuiris.remove("g", subject=1001) == 3 and "'01001' is spelled much like" in caplog.text
+    gpuiris.dedup("g", "floats", threshold=0.33)
+    assert gpuiris.remove("g", subject=[1001, 1002]) == 5
+    assert "'01001' is spelled much like" in caplog.text
+    assert gpuiris.remove("g", subject=1002, scrub="floats") == 0 and not naming("1002.0", "floats")
 
 
 def test_a_busy_result_is_named_and_the_next_removal_finishes_it():

@@ -34,6 +34,7 @@ ADVICE = {
     b"with candidate": "Mark the applicant's pairs, and give the saved marks to decide.",
     b"without candidate": "Admit each person's captures under a name of their own.",
 }
+NOTHING_TO_DO = "Nothing is left to do: a reviewer has confirmed the duplicate."
 
 
 def applied(casefile: Casefile, applications: Array) -> Array:
@@ -48,6 +49,7 @@ def _held_table(casefile: Casefile, subjects: Array) -> Table:
     kinds = np.where(table.decision == "recapture", b"recapture", kinds).tolist()
     given = zip(casefile.standing(subjects).reason.tolist(), kinds, strict=True)
     advice = np.array([ADVICE.get(reason, ADVICE[kind]) for reason, kind in given], object)
+    advice[casefile.register.applications.state[applications] == State.CLOSED] = NOTHING_TO_DO
     more = {"application": applications, "applied": applied(casefile, applications)}
     return Table(**table.columns, **more, advice=advice)
 

@@ -6,7 +6,7 @@ shows by itself which of its names are of people who are gone.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -85,9 +85,13 @@ def _joined(ids: Array, names: Array) -> Array:
 
 
 class LivingLabels:
-    """The labels that the enrolled and held records have, or had before they were relabelled."""
+    """The labels that the enrolled and held records have, or had before they were relabelled.
 
-    def __init__(self, register: Register) -> None:
+    A subject with no record left counts as erased if it is among the `named`, or if anyone has been
+    erased. Otherwise its records were removed by id, and it may be captured again.
+    """
+
+    def __init__(self, register: Register, named: Container[str] = ()) -> None:
         parts = [(labels.ids, labels.names) for _, labels in register.all_labels()]
         entries = register.journal.entries
         relabelled = [change for entry in entries for change in entry.relabelled]
@@ -97,7 +101,7 @@ class LivingLabels:
         parts.append((ids, np.where(former == b"", ids, former)))
         ids, names = map(np.concatenate, zip(*parts, strict=True))
         self._ids, self._names, self._both = map(np.sort, (ids, names, _joined(ids, names)))
-        self._any_erasure = any(entry.erasure for entry in entries)
+        self._named, self._any_erasure = named, any(entry.erasure for entry in entries)
         self.removed = int(np.count_nonzero(ids == b""))
 
     def are_gone(self, ids: Array, names: Array | None) -> Array:
@@ -131,7 +135,7 @@ class LivingLabels:
                 ids.add(record_id)
                 if name == record_id:
                     unnamed.add(name)
-                elif self._any_erasure:  # else the records were removed by id, and not the person
+                elif self._any_erasure or name in self._named:
                     subjects.add(name)
         return self.unused(Erased(ids, subjects, unnamed))
 

@@ -96,11 +96,11 @@ class Scrubber:
 
     @cached_property
     def _living(self) -> LivingLabels:
-        return LivingLabels(self._register)
+        return LivingLabels(self._register, self._erased.subjects)
 
     def scrub(self, path: Path, is_listed: bool) -> list[str]:
         """`path` has passed `require_result`, and the gallery knows it if it `is_listed`. Returns
-        what is wrong with each other file in it that could not be cleaned."""
+        what is wrong with each file that could not be cleaned."""
         self._faults = []
         if path.is_file() and _is_export(path):
             self._check_export(path)
@@ -133,7 +133,7 @@ class Scrubber:
         table = Table(id=ids, subject=np.where(subjects == "", ids, subjects))
         if self._living.are_gone(table.id, table.subject).any():
             self._with(self._living.gone_from([table], "id", "subject"))
-            raise InputError(f"{path} holds removed records. Export again with --overwrite.")
+            self._faults.append(f"{path} holds removed records. Export again with --overwrite.")
 
     # The hits of `identify`
 
@@ -185,9 +185,8 @@ class Scrubber:
     def _scrub_beside(self, folder: RunFolder, erased: Erased) -> bool:
         """Clean all but the folder's own results, and say whether its pages or summary need it."""
         others = OtherFiles(erased, self._living)
-        self._faults += others.scrub(
-            folder.path, {*folder.own_paths(), self._gallery.path.resolve()}
-        )
+        passed_over = {*folder.own_paths(), self._gallery.path.resolve()}
+        self._faults += others.scrub(folder.path, passed_over)
         if waiting := Checkpoint.load(folder.next_state):
             self._scrub_checkpoint(waiting, erased)
         pages = (page.read_text("utf-8", "replace") for page in review_files(folder.path))
@@ -285,9 +284,8 @@ class Scrubber:
         erased = self._living.unused(self._with(gone))
         if "status" in tables:
             erased = self._with_ids(erased, tables["status"])
-        is_gone |= is_in(as_text(stored.ids), erased.ids) | is_in(
-            as_text(stored.names), erased.names
-        )
+        is_gone |= is_in(as_text(stored.ids), erased.ids)
+        is_gone |= is_in(as_text(stored.names), erased.names)
         kept = {name: erased.taken_from(table) for name, table in kept.items()}
         is_named = self._scrub_beside(folder, erased) or is_gone.any()
         if is_named or any(list(kept[name]) != list(tables[name]) for name in tables):
