@@ -89,6 +89,10 @@ class _ResultFiles:
         self._write_table = table_writer(suffix)
         self._hits, self._status = path, status_path(path)
         self.state = path.with_name(f"{path.name}.checkpoint")
+        if self.state.exists() and not (resume or overwrite):
+            raise OutputError(
+                f"{self.state} holds an unfinished run. Pass --resume, or --overwrite."
+            )
         self.checkpoint = Checkpoint.load(self.state) if resume else None
         self._replacement = Replacement(path)
         # The hits come last, so a status file without them is an unfinished run's.
@@ -97,10 +101,6 @@ class _ResultFiles:
             unfinished = resume
             self._replacement.settle()
         claim([self._hits, self._status], suffix, overwrite or unfinished)
-        if self.state.exists() and not (resume or overwrite):
-            raise OutputError(
-                f"{self.state} holds an unfinished run. Pass --resume, or --overwrite."
-            )
 
     def write(self, gallery: Gallery, result: Identification) -> None:
         ResultList(gallery.path).add(self._hits)
