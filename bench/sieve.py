@@ -24,6 +24,7 @@ from bench.galleries import write_gallery
 from bench.harness import RESULTS, Record, command, flags
 from bench.recall import SPOILERS, THRESHOLDS, kept, masked, sector
 from gpuiris.core.templates import Templates
+from gpuiris.methods.base import Workload
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.methods.planted import plant
 from gpuiris.search.indexing import build_indexes
@@ -32,6 +33,8 @@ from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import ranges_of_records
 
 MILLION = 1_000_000
+# At the looser threshold that the cascade is tested at, `open-iris` codes are not sifted.
+SIEVE_THRESHOLDS = THRESHOLDS | {"open-iris": 0.3887}
 SLICE_PAIRS = 4e9
 PLANTED = 8000  # attempts at a mate
 HEAVY = {"three quarters masked": masked(lambda masks, random: sector(masks, 0.25, random))}
@@ -42,7 +45,7 @@ def _read(path: Path) -> tuple[Templates, float]:
     """A file's templates, and its encoder's threshold."""
     with np.load(path) as real:
         templates = Templates.pack(real["codes"], real["masks"])
-    return templates, THRESHOLDS[path.stem.removeprefix("iitd-")]
+    return templates, SIEVE_THRESHOLDS[path.stem.removeprefix("iitd-")]
 
 
 def _dedup(gallery: Path, method: str, threshold: float) -> dict[str, Any]:
@@ -117,8 +120,10 @@ def recall(record: Record, paths: list[Path], folder: Path, seed: int) -> None:
         hits = find_hits(setup, mates[planted.gallery])
         met = hits.gallery == originals[planted.probe[hits.probe]]
         counts["planted"] = int(met.sum()), len(planted)
+        sifted = setup.for_search(Workload(MILLION, MILLION, enrolled=True)).method.sifts
         for kind, (found, matches) in counts.items():
-            record.add(set=name, kind=kind, matches=matches, missed=matches - found)
+            facts = {"set": name, "threshold": threshold, "sifted": sifted, "kind": kind}
+            record.add(**facts, matches=matches, missed=matches - found)
 
 
 def chart(rows: list[dict[str, Any]]) -> None:

@@ -15,6 +15,8 @@ from gpuiris.methods.base import Goal
 
 BAND = 0.04  # mates' scores spread over this much below the threshold
 PATCH_BYTES = 4
+MOST_WARP = 1 / 50  # of a turn
+LEAST_KEPT_WARPED = 0.7
 
 
 def least_agreement(scoring: Scoring, threshold: Array | float, valid: Array) -> Array:
@@ -64,6 +66,20 @@ def _within_band(matches: Hits, goal: Goal) -> Hits:
     return matches[goal.scoring.score(matches.differing, matches.valid) >= goal.threshold - BAND]
 
 
+def _rotated_and_scored(
+    originals: Templates,
+    mates: Templates,
+    backend: Backend,
+    goal: Goal,
+    random: np.random.Generator,
+) -> tuple[Templates, Hits]:
+    scoring, count = goal.scoring, len(originals)
+    _rotate_in_place(mates, random.choice(scoring.shifts, count))
+    pairs = np.array([np.arange(count)] * 2)
+    hits = backend.score_pairs(originals, mates, pairs, scoring, np.full(count, goal.min_key))
+    return mates, _within_band(hits.by_pair(), goal)
+
+
 def plant(
     originals: Templates, backend: Backend, goal: Goal, seed: int, speckled: bool = False
 ) -> tuple[Templates, Hits]:
@@ -72,12 +88,31 @@ def plant(
     Replaced parts are patches along a row, which keep the code's texture; or, if `speckled`,
     single bits. In the hits the original is the probe, and both rows are the same.
     """
-    random, scoring, count = np.random.default_rng(seed), goal.scoring, len(originals)
+    random = np.random.default_rng(seed)
     mates = _unrotated_mates(originals, goal, speckled, random)
-    _rotate_in_place(mates, random.choice(scoring.shifts, count))
-    pairs = np.array([np.arange(count)] * 2)
-    hits = backend.score_pairs(originals, mates, pairs, scoring, np.full(count, goal.min_key))
-    return mates, _within_band(hits.by_pair(), goal)
+    return _rotated_and_scored(originals, mates, backend, goal, random)
+
+
+def plant_warped(
+    originals: Templates, backend: Backend, goal: Goal, seed: int
+) -> tuple[Templates, Hits]:
+    """As `plant`, for mates whose rotation varies round the eye, as from a pupil's centre that is
+    misplaced. They keep more of their original, and few land in the band."""
+    random, count = np.random.default_rng(seed), len(originals)
+    donors = originals[random.permutation(count)].rotated(originals.columns // 3).codes
+    kept = _kept_bits(originals, random.uniform(LEAST_KEPT_WARPED, 1, count), False, random)
+    masks = originals.masks[random.permutation(count)]
+    straight = Templates(originals.codes & kept | donors & ~kept, masks, originals.columns)
+    angles = 2 * np.pi * (np.arange(kept.shape[2]) / kept.shape[2] + random.random((count, 1)))
+    amplitudes = random.uniform(0, MOST_WARP * originals.columns, (count, 1))
+    shifts = np.rint(amplitudes * np.sin(angles)).astype(int)  # for each byte of a row
+    mates = Templates(np.zeros_like(kept), np.zeros_like(kept), originals.columns)
+    for shift in np.unique(shifts):
+        rows = np.flatnonzero((shifts == shift).any(axis=1))
+        rotated, chosen = straight[rows].rotated(shift), (shifts[rows] == shift)[:, None]
+        mates.codes[rows] |= rotated.codes * chosen
+        mates.masks[rows] |= rotated.masks * chosen
+    return _rotated_and_scored(originals, mates, backend, goal, random)
 
 
 def plant_without_backend(

@@ -35,28 +35,28 @@ PROBES_SHARE = 1 / 3  # of the memory. The rest is for a block of rows.
 VERSION_BYTES = 96  # beside four for each of its buckets
 DEVICE_RANGE_PROBES = 1 << 22  # a card finishes these in less time than a processor RANGE_PROBES
 FINISHED_BYTES = 1 << 26  # of the probes whose candidates are scored together
-MAX_ENTRIES = 1 << 29  # of one side in one round, so that every backend can number them
+MAX_ENTRIES = 1 << 30  # of one side in one round, so that every backend can number them
 
 
-def _fitting(method: Sieve, versions: int, share: float, capacity: Capacity) -> int:
-    """How many records of so many `versions` fit this `share` of the sieve's memory."""
-    each = DIMENSIONS + versions * (VERSION_BYTES + 4 * method.copies)
+def _fitting(method: Sieve, versions: int, slots: int, share: float, capacity: Capacity) -> int:
+    """How many records with so many `versions` and `slots` fit this `share` of the memory."""
+    each = DIMENSIONS + 4 * slots + versions * (VERSION_BYTES + 4 * method.copies)
     fitting = int(share * (capacity.sifting_bytes or BUDGET.max_bytes)) // each
-    return min(fitting, MAX_ENTRIES // (2 * versions * method.copies))
+    return min(fitting, MAX_ENTRIES // (versions * (method.copies + 2)))
 
 
 def range_probes(method: Method, capacity: Capacity) -> int:
     """The most probes that are sifted together. More are quicker, and are saved less often."""
     assert isinstance(method, Sieve)
     most = DEVICE_RANGE_PROBES if capacity.resident_bytes else costs.RANGE_PROBES
-    return min(most, _fitting(method, method.probe_versions, PROBES_SHARE, capacity))
+    return min(most, _fitting(method, method.probe_versions, method.slots, PROBES_SHARE, capacity))
 
 
 def _blocks(
     gallery: Gallery, backend: Backend, method: Sieve, segments: Sequence[int]
 ) -> list[Block]:
     """With their spectra, and as large as the memory allows."""
-    rows = _fitting(method, method.row_versions, 1 - PROBES_SHARE, backend.capacity)
+    rows = _fitting(method, method.row_versions, 0, 1 - PROBES_SHARE, backend.capacity)
     # Every task of a search must cut alike, or a device could not keep the blocks.
     first, size = segments[0], max(1, rows // gallery.manifest.segment_rows)
     stop = min(first + costs.TASK_SEGMENTS, len(gallery.manifest.segments))

@@ -11,7 +11,8 @@ from helpers import as_dict, pair_set, part, people, tables
 
 import gpuiris
 from bench.galleries import write_gallery
-from bench.recall import SPOILERS, THRESHOLDS, kept
+from bench.recall import SPOILERS, kept
+from bench.sieve import SIEVE_THRESHOLDS
 from gpuiris.backends import choose
 from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Geometry, Templates
@@ -110,12 +111,12 @@ def test_it_sifts_only_where_that_pays(standard):
 def test_real_matches_are_kept_with_the_sizes_of_a_million(iitd, here):
     with np.load(iitd) as real:
         templates = Templates.pack(real["codes"][:700], real["masks"][:700])
-    threshold = THRESHOLDS[iitd.stem.removeprefix("iitd-")]
+    threshold = SIEVE_THRESHOLDS[iitd.stem.removeprefix("iitd-")]
     setup = sieve_on(here / "g", templates, threshold, **MILLION)
     found, truth = find_pairs(setup), find_pairs(replace(setup, method=Exhaustive()))
     assert as_dict(found).items() <= as_dict(truth).items() and len(found) >= 0.999 * len(truth)
-    noisy = SPOILERS["noisy sensor"](*templates[:300].unpack(), np.random.default_rng(0))
-    found, matches = kept(setup, Templates.pack(*noisy))
+    warped = SPOILERS["warped"](*templates.unpack(), np.random.default_rng(0))
+    found, matches = kept(setup, Templates.pack(*warped))
     assert found >= 0.995 * matches > 1000
 
 

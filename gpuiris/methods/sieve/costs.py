@@ -37,16 +37,16 @@ FIRST_RANKS = 5  # that are used. Each costs a CPU a read from memory, as a seco
 SIGN_LIMITS = np.arange(160, 200, 2)
 SIGN_DEVIATION = 9.5  # of a mate's differing signs, given its correlation
 MAX_ROUNDS = 400
-LEAST_SLOTS, MOST_SLOTS = 32, 256
+LEAST_SLOTS, MOST_SLOTS = 32, 1024
 SLOTS_PER_CANDIDATE = 4
 
 
 class Trial(NamedTuple):
-    """How planted mates correlate at the best of so many `shifts`: at evenly spaced `quantiles`,
-    and the `least` that a candidate must reach."""
+    """How planted mates correlate at the best of so many `shifts`. Each of the `kinds` has evenly
+    spaced quantiles, and the share that may be missed. A candidate must reach `least`."""
 
     shifts: int
-    quantiles: Sequence[float]
+    kinds: Sequence[tuple[Sequence[float], float]]
     least: float
 
 
@@ -99,15 +99,15 @@ def _meetings(correlations: Array, size: int, copies: int) -> Array:
     return np.asarray(copies**-0.1 * buckets * both)
 
 
-def _rounds(correlations: Array, size: int, copies: int, recall: float) -> Array:
-    """For each of `SIGN_LIMITS`, the rounds that keep `recall` of these mates."""
+def _rounds(correlations: Array, size: int, copies: int, misses: float) -> Array:
+    """For each of `SIGN_LIMITS`, the rounds that miss only this share of these mates."""
     from scipy.special import ndtr
 
     differing = SIGN_BITS * np.arccos(correlations) / np.pi
     close = ndtr((SIGN_LIMITS[:, None] + 2 - differing) / SIGN_DEVIATION)
     rates = _meetings(correlations, size, copies) * close
-    tried = np.geomspace(1, MAX_ROUNDS, 100)
-    enough = np.exp(-tried[:, None, None] * rates).mean(axis=2) <= 1 - recall
+    tried = np.geomspace(1, MAX_ROUNDS, 80)
+    enough = np.exp(-tried[:, None, None] * rates, dtype=np.float32).mean(axis=2) <= misses
     return np.where(enough.any(axis=0), np.ceil(tried[enough.argmax(axis=0)]), np.inf)
 
 
@@ -137,10 +137,9 @@ def cheapest(
     spread: float,
     scoring: Scoring,
     workload: Workload,
-    recall: float,
     pinned: Mapping[str, int],
 ) -> Choice | None:
-    """`spread` is the deviation of impostors' correlation. None if no sizes keep `recall`."""
+    """`spread` is the deviation of impostors' correlation. None if no sizes keep enough mates."""
     from scipy.special import ndtr
 
     choices = []
@@ -157,7 +156,8 @@ def cheapest(
             [pinned["size"]] if "size" in pinned else LIST_SIZES,
             [pinned["copies"]] if "copies" in pinned else COPIES,
         ):
-            rounds = _rounds(np.array(trial.quantiles), size, copies, recall)
+            each = [_rounds(np.array(kind), size, copies, misses) for kind, misses in trial.kinds]
+            rounds = np.max(each, axis=0)
             for versions in splits:
                 costs = fixed + rounds * _round_nanoseconds(workload, versions, size, copies)
                 limit = int(SIGN_LIMITS[costs.argmin()])

@@ -5,11 +5,11 @@ sizes from that, and the mates are then sifted until enough of them have been fo
 the number of rounds.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,21 +22,33 @@ from gpuiris.backends.spectra import (
     Sifting,
     tried_shifts,
 )
+from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.store import Store
 from gpuiris.methods.base import Goal, Workload
 from gpuiris.methods.cascade.tuning import MIN_MATES, MIN_TEMPLATES
-from gpuiris.methods.planted import plant
+from gpuiris.methods.planted import plant, plant_warped
 from gpuiris.methods.sieve.costs import MAX_ROUNDS, Choice, Trial, cheapest
 
 SAMPLE, SAMPLE_BITS = 4096, 1 << 26
 SEEDS = (0, 1)  # of the attempts at a mate for each sampled template
+MIN_WARPED_MATES = 100
+# Of the share of misses that `recall` allows. A warp can put a third of a probe's matches near the
+# threshold, where other faults put a few.
+WARPED_MISSES = 1 / 4
 IMPOSTOR_PROBES = 1024
-QUANTILES = 100
+QUANTILES = 200
 WEAK_SHARE = 1 / 8  # of the misses that `recall` allows: mates that correlate too little
 SHIFT_COUNTS = (1, 2, 3, 4, 6, 8, 9, 10, 12, 15, 16, 20, 24, 30, 36, 48, 60, 72, 96, 120)
 WIDEST_SPACING = 16  # between the shifts that are tried
+
+
+class _Mates(NamedTuple):
+    """Planted mates' spectra, and their originals' rows in the sample."""
+
+    spectra: Array
+    originals: Array
 
 
 def _components(spectra: Array) -> Array:
@@ -52,10 +64,8 @@ def found_mates(
     sifting: Sifting,
 ) -> Array:
     """Which of these spectra have their original as a candidate, or go to the cascade for it."""
-    probes, found = (
-        ProbeSpectra([mates], np.ones(len(mates), bool), first_stop),
-        np.zeros(len(mates), bool),
-    )
+    probes = ProbeSpectra([mates], np.ones(len(mates), bool), first_stop)
+    found = np.zeros(len(mates), bool)
     (probe, number), overfull = backend.sift(probes, [block], sifting, lambda rows: None)
     found[probe[number == originals[probe]]] = found[overfull] = True
     return found
@@ -79,14 +89,29 @@ class Tuner:
     def _spectra(self) -> Array:
         return self._backend.spectra(self._sample, self._basis)
 
-    @cached_property
-    def _mates(self) -> tuple[Array, Array]:
-        """Their spectra, and their originals' rows in the sample."""
+    def _planted(self, planter: Callable[..., tuple[Templates, Hits]]) -> _Mates:
         rows = np.resize(np.arange(len(self._sample)), self._size)
-        attempts = [plant(self._sample[rows], self._backend, self._goal, seed) for seed in SEEDS]
+        attempts = [planter(self._sample[rows], self._backend, self._goal, seed) for seed in SEEDS]
         mates = Templates.join([mates[hits.gallery] for mates, hits in attempts])
         originals = np.concatenate([rows[hits.probe] for _, hits in attempts])
-        return self._backend.spectra(mates, self._basis), originals
+        return _Mates(self._backend.spectra(mates, self._basis), originals)
+
+    @cached_property
+    def _kinds(self) -> list[_Mates]:
+        """Patched mates, and perhaps warped ones. With some encoders, those correlate far
+        less than their score would suggest."""
+        if len(self._sample) < MIN_TEMPLATES:
+            return []
+        patched = self._planted(plant)
+        if len(patched.spectra) < MIN_MATES:
+            return []
+        warped = [self._planted(plant_warped)] if self._goal.scoring.max_shift else []
+        return [patched, *(kind for kind in warped if len(kind.spectra) >= MIN_WARPED_MATES)]
+
+    @property
+    def _allowed_misses(self) -> Array:
+        """For each kind."""
+        return (1 - self._recall) * np.array([1, WARPED_MISSES][: len(self._kinds)])
 
     def _impostor_spread(self) -> float:
         """The deviation of a normal distribution whose tail is that of impostors' correlation."""
@@ -99,21 +124,30 @@ class Tuner:
         tail = float(np.partition(correlations, -rank, None)[-rank])
         return tail / -NormalDist().inv_cdf(rank / correlations.size)
 
+    def _trial(self, terms: list[Array], count: int) -> Trial:
+        turns = self._basis.phases(tried_shifts(self._goal.scoring.max_shift, count))
+        best = [(kind @ turns.T).real.max(axis=1).clip(0, 0.99) for kind in terms]
+        kinds = list(zip(best, self._allowed_misses.tolist(), strict=True))
+        shares = (np.arange(QUANTILES) + 0.5) / QUANTILES
+        least = min(np.quantile(kind, WEAK_SHARE * misses) for kind, misses in kinds)
+        quantiles = [
+            (np.quantile(kind, shares).round(3).tolist(), misses) for kind, misses in kinds
+        ]
+        return Trial(count, quantiles, round(float(least), 3))
+
     def _measure(self) -> dict[str, Any]:
-        (mates, originals), max_shift = self._mates, self._goal.scoring.max_shift
-        if len(mates) < MIN_MATES or len(self._sample) < MIN_TEMPLATES:
+        if not self._kinds:
             return {"trials": [], "spread": 1}
-        terms, trials = _components(mates) * _components(self._spectra[originals]).conj(), []
-        for count in SHIFT_COUNTS:
-            if 2 * max_shift <= WIDEST_SPACING * count and count <= 2 * max_shift + 4:
-                turns = self._basis.phases(tried_shifts(max_shift, count))
-                best = (terms @ turns.T).real.max(axis=1).clip(0, 0.99)
-                quantiles = np.quantile(best, (np.arange(QUANTILES) + 0.5) / QUANTILES)
-                least = float(np.quantile(best, WEAK_SHARE * (1 - self._recall)))
-                trials.append(Trial(count, quantiles.round(4).tolist(), round(least, 3)))
+        terms = [
+            _components(mates) * _components(self._spectra[originals]).conj()
+            for mates, originals in self._kinds
+        ]
+        span = 2 * self._goal.scoring.max_shift
+        counts = [count for count in SHIFT_COUNTS if span / WIDEST_SPACING <= count <= span + 4]
+        trials = [self._trial(terms, count) for count in counts]
         return {"trials": trials, "spread": round(max(self._impostor_spread(), 0.01), 4)}
 
-    def _remembered(self, name: Any, compute: Any) -> Any:
+    def _remembered(self, name: Any, compute: Callable[[], Any]) -> Any:
         key = (name, asdict(self._goal.scoring), self._goal.threshold, self._recall)
         return self._gallery.remembered("rounds", key, compute)
 
@@ -121,17 +155,20 @@ class Tuner:
         measured = self._remembered("correlations", self._measure)
         trials = [Trial(*trial) for trial in measured["trials"]]
         scoring = self._goal.scoring
-        return cheapest(trials, measured["spread"], scoring, workload, self._recall, pinned)
+        return cheapest(trials, measured["spread"], scoring, workload, pinned)
 
     def _count_rounds(self, sifting: Sifting) -> int:
-        (mates, originals), index = self._mates, Store({"spectra": self._spectra})
+        mates, originals = map(np.concatenate, zip(*self._kinds, strict=True))
+        counts = np.array([len(kind.spectra) for kind in self._kinds])
+        kinds, missing = np.repeat(np.arange(len(counts)), counts), np.arange(len(mates))
+        index = Store({"spectra": self._spectra})
         block = Block([MemoryPart(self._sample)], index_of=lambda _: index)
-        missing = np.arange(len(mates))
         for number in range(MAX_ROUNDS):
             one_round = replace(sifting, rounds=range(number, number + 1))
             sought = (mates[missing], originals[missing], NO_STOP)
             missing = missing[~found_mates(self._backend, *sought, block, one_round)]
-            if len(missing) <= (1 - self._recall) * len(mates):
+            missed = np.bincount(kinds[missing], minlength=len(counts))
+            if (missed <= self._allowed_misses * counts).all():
                 return number + 1
         return 0
 
