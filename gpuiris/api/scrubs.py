@@ -5,6 +5,7 @@ beforehand, and the note is deleted when the scrubs are done. Any later `remove`
 """
 
 import errno
+import os
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -25,6 +26,15 @@ from gpuiris.linkage.results.scrubbing import Scrubber, require_result
 
 NOTE = ("scrubs", None)  # its kind and key among the gallery's state
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _exists(path: Path) -> bool:
+    return os.access(path, os.F_OK)  # Path.exists raises if a parent cannot be read
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether it is a full disk, or another writer."""
+    return isinstance(error, BusyError) or getattr(error, "errno", 0) in NO_ROOM
 
 
 @dataclass(frozen=True)
@@ -58,7 +68,7 @@ class Scrubs:
         self._gallery, self._list = register.gallery.path, ResultList(register.gallery.path)
         self._state = register.gallery.state
         self._faults: list[str] = []
-        self._may_pass = False  # whether a fault was a full disk, or another writer
+        self._may_pass = False
         self._scrubs = [
             scrub
             for scrub in map(Scrub.from_json, self._state.read(*NOTE) or ())
@@ -111,16 +121,14 @@ class Scrubs:
                     self._list.add(path)
             except (GpuirisError, OSError, ValueError) as error:
                 fault = str(error) if str(path) in str(error) else f"{path}: {error}"
-                if isinstance(error, InputError) and not path.exists():
+                if isinstance(error, InputError) and not _exists(path):
                     fault = f"{path} is gone. If it was moved, give its new path with --scrub."
                     lost.add(path)
                 elif type(error) is GalleryError:  # another gallery's result has taken its place
                     lost.add(path)
                 faults.append(fault)
-                self._may_pass |= (
-                    isinstance(error, BusyError) or getattr(error, "errno", 0) in NO_ROOM
-                )
-            if path.exists() and erased.distinctive.found_in(self._list.relative(path)):
+                self._may_pass |= _may_pass(error)
+            if _exists(path) and erased.distinctive.found_in(self._list.relative(path)):
                 faults.append(f"{path} has an erased name in its path. Rename it.")
         for each in self._list.read() if lost else ():
             if each.path in lost:
