@@ -64,7 +64,7 @@ def _open_questions(register: Register) -> tuple[Pairs, Pairs]:
     # A mark of `different` that a stronger match has outdated disputes nothing.
     a, b = verdicts.pairs(DISPUTED)
     disputes = [verdicts.by_pair[pair].marks[-1] for pair in zip(a, b, strict=True)]
-    scores = likeness([(mark.a, mark.b) for mark in disputes], register)
+    scores = likeness([(mark.a.numbers, mark.b.numbers) for mark in disputes], register)
     threshold = register.search["threshold"]["value"] if register.search else COPY_SCORE
     verdicts.weigh(a, b, np.where(scores <= threshold, scores, np.nan), threshold)
     groups, different = Groups(), verdicts.pairs(DIFFERENT)

@@ -149,8 +149,9 @@ def _erase(writer: Writer, asked: _Asked, ids: Array) -> tuple[Array, Erased]:
     held = np.union1d(people[people >= HELD], register.captures_of(asked.given_up))
     gone = register.records.labels(np.append(enrolled, held))
     applicants = set(texts(register.records.labels(held).names))
-    register.erase(np.unique(register.application_of(people)), people[people < HELD], True)
-    register.erase(asked.given_up, enrolled[:0], False)
+    register.erase(
+        np.union1d(register.application_of(people), asked.given_up), people[people < HELD]
+    )
     writer.remove(enrolled, _heirs(gallery, enrolled))
 
     # Someone else may have the name or an id of an applicant.

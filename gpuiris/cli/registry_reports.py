@@ -116,8 +116,8 @@ def _run(run: dict[str, Any]) -> None:
         f"{settings['max_shift']}, threshold {run['threshold']}{source}."
     )
     if "eyes" in run:
-        sides = "on the same side" if run["same_side"] else "on any side"
-        print(f"  Rule: a match of {run['eyes']} of the eyes, {sides}.")
+        sides = ", on the same side only" if run.get("same_side") else ""
+        print(f"  Rule on eyes: {run['eyes']}{sides}.")
     if decision := run["decision"]:
         print(f"  Decision: {_decision(decision)}.")
     if run["cluster"]:

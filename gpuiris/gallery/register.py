@@ -359,17 +359,14 @@ class Register:
         self.captures = self.captures[np.append(np.ones(self.held.end, bool), kept)]
         self.holding = self.holding[kept]
 
-    def erase(self, applications: Array, enrolled: Array, remembering_matches: bool) -> None:
+    def erase(self, applications: Array, enrolled: Array) -> None:
         """Erase these applications and the earlier ones that they superseded, and remember the
         captures that they and the `enrolled` records had by their digests.
 
-        With `remembering_matches`, whoever matched these people and was not cleared stays held.
+        Whoever matched these people and was not cleared stays held.
         """
         held = self.captures_of(applications)
         numbers = np.append(enrolled, held)
-        templates = self.records.templates(numbers)
-        digests = capture_digests(templates[templates.valid_bits > 0])
-        self.tombstones = Tombstones(np.union1d(self.tombstones.digest, digests))
         everyone = np.arange(len(self.applications))
         gone = np.flatnonzero(np.isin(self.standing(everyone), applications[applications > 0]))
         self.applications.state[gone] = State.ERASED
@@ -379,10 +376,16 @@ class Register:
         matches = self.matches
         ends = np.array([self.living(matches.probe), self.living(matches.gallery)])
         is_erased = np.isin(ends, numbers)
+        # An impostor may have sent the very capture of someone who stays enrolled.
+        copied = (matches.differing == 0) & (matches.valid > 0)
+        copied &= ((ends >= 0) & (ends < HELD) & ~is_erased).any(axis=0)
+        templates = self.records.templates(np.append(enrolled, np.setdiff1d(held, ends[:, copied])))
+        digests = capture_digests(templates[templates.valid_bits > 0])
+        self.tombstones = Tombstones(np.union1d(self.tombstones.digest, digests))
         # The enrolled stand before every applicant in line, and a match holds only the later.
         places = np.where(ends >= HELD, self.applications.place[self.application_of(ends)], 0)
         holds_other = np.where(is_erased[0], places[0] < places[1], places[1] < places[0])
-        remembered = remembering_matches & holds_other & ~is_erased.all(axis=0) & ~matches.cleared
+        remembered = holds_other & ~is_erased.all(axis=0) & ~matches.cleared
         self.matches = matches[~is_erased.any(axis=0) | remembered]
         self._release(held, np.full(len(held), -1))
 

@@ -108,7 +108,7 @@ class Findings:
         for evidence in gather_evidence(
             self.setup, self.subjects, lambda: chain(self.matches(), [marked]), same_side
         ):
-            matching = np.array([evidence.pairs > 0, evidence.both_eyes]).T
+            matching = np.array([evidence.pairs > 0, ~np.isnan(evidence.second_score)]).T
             scores = np.where(matching, evidence.normalised_scores(self.scoring), np.nan)
             self.verdicts.weigh(evidence.a, evidence.b, scores, self.setup.goal.threshold)
             yield evidence

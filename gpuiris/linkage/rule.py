@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuiris.core.checks import require_choice
+from gpuiris.core.errors import InputError
+from gpuiris.gallery import Gallery
 from gpuiris.gallery.marks import Mark
 
 EYE_RULES = ("together", "either", "both")
@@ -45,6 +47,11 @@ class Rule:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Rule:
         return cls(**{**stored, "marks": tuple(map(Mark.from_json, stored["marks"]))})
+
+
+def require_sides(gallery: Gallery) -> None:
+    if not any(segment.labels().eyes.any() for segment in gallery.segments()):
+        raise InputError("--eyes both needs records with their `eyes`, and the gallery has none.")
 
 
 DEFAULT_RULE = Rule(DEFAULT_EYES, same_side=False, evasion=False)

@@ -213,9 +213,9 @@ def search_for_probes(
     threshold = announce(setup, pairs)
     set_aside = Crowds(setup, pairs).members(probes)
     probes = probes.hiding(set_aside)
-    for rows, of_way in runs_of_ways(by_way(setup), len(probes)):
-        start = max(rows.start, checkpoint.done)
-        batches = ranges_of_probes(setup.gallery, probes, setup.goal.top, start, rows.stop)
+    for run, of_way in runs_of_ways(by_way(setup), len(probes)):
+        start = max(run.start, checkpoint.done)
+        batches = ranges_of_probes(setup.gallery, probes, setup.goal.top, start, run.stop)
         advance_to_end(of_way, runner, checkpoint, batches)
     setup, hits = reconcile_hits(setup, runner, probes, checkpoint)
     summary = summarise(setup, runner, checkpoint, provenance) | threshold

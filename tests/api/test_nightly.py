@@ -107,7 +107,7 @@ def test_a_resumed_run_refuses_another_rule(change, full):
     shutil.copytree("full", "other")
     with pytest.raises(InputError, match=f"was started with {next(iter(change))}"):
         gpuiris.dedup("g", "full", resume=True, **change)
-    assert gpuiris.dedup("g", "full", resume=True, eyes="either").summary["eyes"] == "either"
+    assert gpuiris.dedup("g", "full", resume=True, eyes="together").summary["eyes"] == "together"
 
 
 def test_the_misses_of_an_earlier_method_are_still_reported(here):

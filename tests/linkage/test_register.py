@@ -84,10 +84,49 @@ def test_a_recapture_supersedes_and_keeps_its_place_in_line():
     assert states == ["superseded", "enrolled"]
 
 
-def test_applying_again_without_the_eye_that_matched_sheds_nothing():
+def test_applying_again_sheds_neither_a_match_nor_an_eye():
     admit(CAT)
-    assert admit(part(application("CAT", 50, visit=2), [0])) == {"CAT": ("review", "P5")}
+    tilted = application("CAT", 50, 5, tag="beyond the shifts that are searched")
+    tilted |= {bits: np.roll(tilted[bits], 30, axis=-1) for bits in ("codes", "masks")}
+    assert admit(tilted) == {"CAT": ("review", "P5")} and gpuiris.info("g")["held"] == 1
     assert decide(("P5", "CAT", "different")).enrolled == ["CAT"]
+    admit(application("DAN", 6, 51))
+    decide(("P6", "DAN", "same"))
+    for eye in (0, 1):
+        assert admit(part(application("DAN", 6, 51, visit=2), [eye]))["DAN"] != NEW
+    halves = application("DAN", 6, 51) | {"subjects": np.array(["left", "right"])}
+    assert NEW not in admit(halves, application("other", 51, visit=3)).values()
+
+
+def test_erasing_an_applicant_frees_neither_those_who_matched_nor_the_victims_captures():
+    admit(application("DAN", 6, 51), application("copy", 7, visit=0))
+    admit(application("EVE", 51, visit=2))
+    gpuiris.remove("g", application=[1, 2])
+    assert not gpuiris.decide("g").enrolled
+    assert admit(application("another copy", 7, visit=0)) == {"another copy": ("duplicate", "P7")}
+
+
+def test_a_second_eye_reopens_a_pair_whose_sides_are_not_labelled():
+    def unlabelled(captures):
+        return {name: column for name, column in captures.items() if name != "eyes"}
+
+    gpuiris.enroll("g", unlabelled(application("ANN", 51, visit=0)), allow_mismatch=True)
+    admit(unlabelled(covered(application("BOB", 52, 51))))
+    decide(("ANN", "BOB", "different"))
+    assert admit(unlabelled(application("BOB", 51))) == {"BOB": ("review", "ANN")}
+    with pytest.raises(InputError, match="with their `eyes`"):
+        admit(unlabelled(application("CY", 51)), eyes="both")
+
+
+def test_an_old_row_follows_its_applicant_and_spares_a_namesake():
+    admit(application("P7", 50, 5), application("DAN", 6))
+    taken, dan = shown_pairs()
+    admit(application("CAT", 50, 5))
+    gpuiris.remove("g", subject="DAN")
+    admit(application("DAN", 52))
+    typed = dan | {"mark": "same", "evidence": "", "application_b": 0}
+    result = gpuiris.decide("g", save_marks("m.csv", [taken | {"mark": "different"}, typed]))
+    assert (result.enrolled, result.taken, len(result.skipped)) == (["CAT"], 1, 1)
 
 
 def test_people_who_shared_a_placeholder_are_admitted_under_their_own_names():

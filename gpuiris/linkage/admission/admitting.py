@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuiris.core.errors import InputError
 from gpuiris.core.progress import log
 from gpuiris.core.provenance import Provenance
 from gpuiris.core.records import as_text
@@ -26,17 +27,17 @@ from gpuiris.linkage.admission.applicants import (
     ERASED,
     FRESH,
     Applicants,
-    supersede_namesakes,
-    supersede_relabelled,
 )
 from gpuiris.linkage.admission.casefile import Casefile
 from gpuiris.linkage.admission.matching import ApplicantSearch
 from gpuiris.linkage.admission.results import StoredLabels, write_admission
 from gpuiris.linkage.admission.settling import settle
+from gpuiris.linkage.admission.superseding import supersede_namesakes, supersede_relabelled
 from gpuiris.linkage.decisions import DECISIONS
 from gpuiris.linkage.evidence.probes import faults_of, status_table, unsearched_flags
 from gpuiris.linkage.evidence.status import OUTCOMES, Seen, statuses
 from gpuiris.linkage.results.folder import RunFolder
+from gpuiris.linkage.rule import require_sides
 from gpuiris.search.presentations import Presenter
 from gpuiris.search.probes import Probes
 from gpuiris.search.settings import Settings
@@ -144,6 +145,10 @@ class _Night:
         self._erased = int(np.count_nonzero(found == ERASED))
 
         gallery, settings = register.gallery, asked.settings
+        if asked.eyes == "both":
+            require_sides(gallery)
+            if not everyone.records.labels.eyes.all():
+                raise InputError("--eyes both needs every applicant's records with their `eyes`.")
         fresh_records = np.count_nonzero(self.applications[self.applicants.applicant] == FRESH)
         self._compared = gallery.population
         if fresh_records:
@@ -183,12 +188,10 @@ class _Night:
         if self._asked.allow_erased:
             register.forget_matches_with_erased(self.applications)
         fresh = self._open_applications()
-        supersede_namesakes(
-            register, fresh, search.setup.threshold, "stamp" in self._batch.numbering
-        )
+        supersede_namesakes(register, search.setup, fresh, "stamp" in self._batch.numbering)
         hits, set_aside, self._summary = search.search(fresh, self._batch.intake.sign_is_unknown)
         register.set_faults(set_aside, np.full(len(set_aside), OUTCOMES[Seen.SET_ASIDE][1]))
-        supersede_relabelled(register, hits)
+        supersede_relabelled(register, search.setup, fresh, hits)
         search.store(hits)
         register.drop_unusable_bits()
         register.close_gaps()

@@ -8,17 +8,9 @@ import numpy as np
 import xxhash
 
 from gpuiris.core.records import LEFT, RIGHT, Records
-from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array
-from gpuiris.gallery.marks import MARKED_RECORDS, MarkedSubject
-from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.register import Register
 from gpuiris.gallery.register_tables import DIGEST, State, capture_digests
-from gpuiris.linkage.admission.casefile import ID_TAKEN, NAME_TAKEN
-from gpuiris.linkage.admission.settling import latest_rulings
-from gpuiris.linkage.evidence.doubts import NO_DOUBT, ONLY_TOGETHER
-from gpuiris.linkage.marks.people import likeness
-from gpuiris.search.threshold import Threshold
 
 FRESH, ERASED = 0, -1  # in place of an application's number
 
@@ -102,56 +94,3 @@ class Applicants:
         found[known] = added = register.add(given[:0], rows[:0], self.digests[known], int(time))
         register.applications.state[added], register.applications.count[added] = State.ENROLLED, 1
         register.applications.first[added] = list(record_of.values())
-
-
-def supersede_namesakes(
-    register: Register, fresh: Array, threshold: Threshold, of_format_2: bool
-) -> None:
-    """An application under a held one's name stands in its place, if it is the same person's or
-    if nothing is kept of the held one. `of_format_2` says that this very batch was held then."""
-    captures = register.captures_of(fresh)
-    names = register.records.labels(captures).names
-    newer_by_name = dict(
-        zip(names.tolist(), register.application_of(captures).tolist(), strict=True)
-    )
-    namesakes = np.setdiff1d(register.find_held("names", names), captures)
-    older, firsts = np.unique(register.application_of(namesakes), return_index=True)
-    older_names = register.records.labels(namesakes[firsts]).names.tolist()
-    newer = np.array([newer_by_name[name] for name in older_names], np.int64)
-
-    numbers = register.captures_of(np.append(older, newer))
-    owners = register.application_of(numbers)
-
-    def person(application: int) -> MarkedSubject:
-        first, stop = np.searchsorted(owners, [application, application + 1])
-        return MarkedSubject(tuple(numbers[first:stop][:MARKED_RECORDS].tolist()), "")
-
-    pairs = [(person(one), person(other)) for one, other in zip(older, newer, strict=True)]
-    # Any rotation may match here, so the score is held stricter than the one-to-one threshold.
-    alike = likeness(pairs, register)[:, 0] <= (threshold.value + threshold.one_to_one) / 2
-    not_kept = ~np.isin(older, owners[register.records.valid_bits(numbers) > 0])
-    same_person = alike | (of_format_2 & (register.applications.digest[older] == b""))
-    replaced = same_person | not_kept
-    # Applying again with a worse capture, or without the eye that matched, must not shed a match.
-    # One that rested on an artefact goes with the capture.
-    matches = register.matches
-    lasting = np.isin(matches.doubt, (NO_DOUBT, ONLY_TOGETHER)) & (matches.valid > 0)
-    register.supersede(older[replaced], newer[replaced], same_person[replaced], lasting)
-
-
-def supersede_relabelled(register: Register, hits: Hits) -> None:
-    """Those who are held for their labels are told to give the same captures others. `hits` are
-    the new captures'. A name that several people shared may come again as several applicants."""
-    copies = hits[(hits.differing == 0) & (hits.gallery >= HELD)]
-    copies = copies[np.unique(copies.gallery, return_index=True)[1]]
-    owners, copiers = register.application_of(copies.gallery), register.application_of(copies.probe)
-    older, firsts, copied = np.unique(owners, return_index=True, return_counts=True)
-    usable = np.sort(register.captures.application[register.captures.fault == b""])
-    whole = copied >= np.searchsorted(usable, older, "right") - np.searchsorted(usable, older)
-    divided = np.isin(older, owners[copiers != np.repeat(copiers[firsts], copied)])
-    rulings = latest_rulings(register, older)
-    for_labels = np.isin(np.append(register.rulings.reason, b"")[rulings], (NAME_TAKEN, ID_TAKEN))
-    chosen = (rulings >= 0) & whole & (for_labels | divided)
-    # The same bits find the same matches again.
-    lasting = np.zeros(len(register.matches), bool)
-    register.supersede(older[chosen], copiers[firsts][chosen], ~divided[chosen], lasting)

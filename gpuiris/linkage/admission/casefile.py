@@ -31,7 +31,7 @@ ID_TAKEN = b"the id is that of an enrolled record"
 ID_TWICE = b"one id is given to two of the captures"
 RETURNING = b"already enrolled under this name"
 MATCHES_HELD = b"matches an applicant who is held"
-MATCHED_ERASED = b"matched a person who has since been erased"
+MATCHED_ERASED = b"matched a person who has since been removed"
 NO_LONGER_HELD = b"what held the applicant is gone"
 
 
@@ -150,7 +150,7 @@ class Casefile(Findings):
             np.full(len(rows), MATCHED_ERASED),
         )
 
-    def _grounds_in_labels(self) -> Iterator[Grounds]:
+    def grounds_in_labels(self) -> Iterator[Grounds]:
         """Enrolling these would fuse two people, or repeat an id."""
         register, labels = self.register, self._labels[self.held]
         subject = self.subjects.of(np.flatnonzero(self.held))
@@ -163,7 +163,7 @@ class Casefile(Findings):
         yield Grounds.without_candidate(subject[order][1:][twice], REVIEW, ID_TWICE)
 
     def _grounds(self) -> Iterator[Grounds]:
-        parts = [*super()._grounds(), self._grounds_in_erasures(), *self._grounds_in_labels()]
+        parts = [*super()._grounds(), self._grounds_in_erasures(), *self.grounds_in_labels()]
         grounds = Grounds.join(parts)
         yield grounds[self.held[grounds.subject]]
 

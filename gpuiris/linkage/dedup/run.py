@@ -29,7 +29,7 @@ from gpuiris.linkage.dedup.run_leads import (
 from gpuiris.linkage.evidence.leads import Leads
 from gpuiris.linkage.results.erased import Erased, LivingLabels
 from gpuiris.linkage.results.folder import DEDUP_TABLES, RunFolder
-from gpuiris.linkage.rule import DEFAULT_RULE, Rule
+from gpuiris.linkage.rule import DEFAULT_RULE, Rule, require_sides
 from gpuiris.search import recall
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.coverage import reconcile_pairs, touching
@@ -123,10 +123,8 @@ class Run:
         if rule.evasion and "mirror" not in record:
             presenter = Presenter.for_gallery(self.gallery, self.gallery.manifest.encoder)
             record |= {"mirror": presenter.mirror, "evasion_done": 0}
-        if rule.eyes == "both" and not any(s.labels().eyes.any() for s in self.gallery.segments()):
-            raise InputError(
-                "--eyes both needs records with their `eyes`, and the gallery has none."
-            )
+        if rule.eyes == "both":
+            require_sides(self.gallery)
         record |= setup.record() | rule_record(rule, self.gallery)
         checkpoint = Checkpoint(self.output.fresh_state() if self.output else None, record)
         checkpoint.uncovered, checkpoint.set_aside = uncovered, set_aside

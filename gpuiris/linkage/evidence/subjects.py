@@ -25,6 +25,12 @@ SCAN_RECORDS = 1 << 20
 OTHER_EYE = np.array([UNKNOWN_EYE, RIGHT, LEFT])
 
 
+def may_be_other_eye(records: Array, sides: Array, than: Array | int) -> Array:
+    """Whether each record may be of another eye than the one in the row `than`."""
+    other: Array = (records != records[than]) & ((sides != sides[than]) | (sides == UNKNOWN_EYE))
+    return other
+
+
 def _hashes(names: Array) -> Array:
     """A number for each name, which does not depend on the width of the array's strings."""
     letters = np.ascontiguousarray(names).view(np.uint8).reshape(len(names), names.itemsize)

@@ -14,7 +14,7 @@ from gpuiris.core.templates import Array
 from gpuiris.formats.tables import Table
 from gpuiris.linkage.evidence.doubts import NO_DOUBT, ONLY_A_MARK, ONLY_TOGETHER, RECORD_GONE
 from gpuiris.linkage.evidence.pictures import pictures
-from gpuiris.linkage.evidence.subjects import OTHER_EYE, Subjects
+from gpuiris.linkage.evidence.subjects import OTHER_EYE, Subjects, may_be_other_eye
 from gpuiris.search.presentations import as_views, signed_ways, with_ways, without_ways
 from gpuiris.search.rescoring import score_records
 from gpuiris.search.setup import Setup
@@ -31,6 +31,9 @@ class Evidence:
     valid bits where either subject lacks one. `both_eyes` says whether that matches too. `pairs`
     counts their matching pairs of records. `doubt` is an index into `DOUBTS`, and is set only if
     every one of those pairs is doubted. The hits' shifts include their ways.
+
+    `second_score` is the normalised score of a second matching pair of eyes, or NaN. Where sides
+    are not labelled, any pair of other records than the best's may be that.
     """
 
     a: Array
@@ -38,17 +41,18 @@ class Evidence:
     both_eyes: Array
     pairs: Array
     doubt: Array
+    second_score: Array
     best: Hits
     other: Hits
 
     def columns(self) -> list[Array]:
-        plain = [self.a, self.b, self.both_eyes, self.pairs, self.doubt]
+        plain = [self.a, self.b, self.both_eyes, self.pairs, self.doubt, self.second_score]
         return [*plain, *self.best.columns(), *self.other.columns()]
 
     @classmethod
     def of_columns(cls, columns: Sequence[Array]) -> Evidence:
-        a, b, both_eyes, pairs, doubt, *hits = columns
-        return cls(a, b, both_eyes, pairs, doubt, Hits(*hits[:5]), Hits(*hits[5:]))
+        a, b, both_eyes, pairs, doubt, second_score, *hits = columns
+        return cls(a, b, both_eyes, pairs, doubt, second_score, Hits(*hits[:5]), Hits(*hits[5:]))
 
     @classmethod
     def join(cls, parts: Sequence[Evidence]) -> Evidence:
@@ -63,9 +67,10 @@ class Evidence:
         return Evidence.of_columns([column[rows] for column in self.columns()])
 
     def normalised_scores(self, scoring: Scoring) -> Array:
-        """(pairs, 2): those of `best` and `other`, whatever the run's score; NaN for none."""
+        """(pairs, 2): of the best pair and of the other eyes, whatever the run's score; or NaN."""
         normalised = replace(scoring, normalised=True)
-        return np.array([scores_of(hits, normalised) for hits in (self.best, self.other)]).T
+        best, other = (scores_of(hits, normalised) for hits in (self.best, self.other))
+        return np.array([best, np.fmin(other, self.second_score)]).T
 
     def table(self, scoring: Scoring, labels: Callable[[Array], Labels]) -> Table:
         """The columns of `duplicates.csv`, up to the marks. `labels` gives those of any records."""
@@ -218,4 +223,12 @@ def _weigh(setup: Setup, subjects: Subjects, hits: Hits, doubts: Array) -> Evide
 
     pairs = np.bincount(subject_pair[counted], minlength=len(best))
     both_eyes |= ~listed & (pairs > 0) & setup.goal.matches(other)  # an index missed that pair
-    return Evidence(a[best], b[best], both_eyes, pairs, doubts[best], hits[best], other)
+
+    normalised, top = replace(setup.goal.scoring, normalised=True), best[subject_pair]
+    second_score = np.where(both_eyes, scores_of(other, normalised), np.nan)
+    seconds = counted & may_be_other_eye(hits.probe, eye_a, top)
+    seconds &= may_be_other_eye(hits.gallery, eye_b, top)
+    np.fmin.at(second_score, subject_pair[seconds], scores_of(hits[seconds], normalised))
+    return Evidence(
+        a[best], b[best], both_eyes, pairs, doubts[best], second_score, hits[best], other
+    )

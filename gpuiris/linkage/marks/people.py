@@ -10,20 +10,23 @@ from gpuiris.backends import choose
 from gpuiris.core.records import as_labels, texts
 from gpuiris.core.scores import NO_MIN_KEY, Scoring
 from gpuiris.core.templates import Array, chunks
-from gpuiris.gallery.marks import DIFFERENT, MARKED_RECORDS, Mark, MarkedSubject
+from gpuiris.gallery.marks import DIFFERENT, MARKED_RECORDS, Mark
 from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.register import Register
+from gpuiris.linkage.evidence.subjects import may_be_other_eye
 from gpuiris.search.presentations import Presenter
 from gpuiris.search.settings import MAX_SHIFT
 
 UNLIKE = 0.5  # the score of eyes that cannot be compared
-SCORED_AT_ONCE = 128  # pairs of people
+SCORED_AT_ONCE = 256  # records of each side
+
+Numbers = Sequence[int]  # of one person's records
 
 
-def _living_records(people: Sequence[MarkedSubject], register: Register) -> tuple[Array, Array]:
+def _living_records(people: Sequence[Numbers], register: Register) -> tuple[Array, Array]:
     """The numbers that these people's records have now, and the index of each one's person."""
-    numbers = register.living(np.array([n for one in people for n in one.numbers], np.int64))
-    person = np.repeat(np.arange(len(people)), [len(one.numbers) for one in people])
+    numbers = register.living(np.array([n for one in people for n in one], np.int64))
+    person = np.repeat(np.arange(len(people)), [len(one) for one in people])
     return numbers[numbers >= 0], person[numbers >= 0]
 
 
@@ -32,7 +35,7 @@ def locate(marks: Sequence[Mark], register: Register, end: int = 2 * HELD) -> tu
     were found only by a name, because all of someone's records have been removed by id."""
     people = [mark.a for mark in marks] + [mark.b for mark in marks]
     names = as_labels(person.name for person in people)
-    numbers, person = _living_records(people, register)
+    numbers, person = _living_records([person.numbers for person in people], register)
     had_records = np.array([max(person.numbers) < HELD for person in people], bool)
     orphans = had_records & (names != b"") & ~np.isin(np.arange(len(people)), person)
     numbers, person = numbers[numbers < end], person[numbers < end]
@@ -52,7 +55,7 @@ def locate(marks: Sequence[Mark], register: Register, end: int = 2 * HELD) -> tu
     return found.reshape(2, -1), orphans.reshape(2, -1).any(axis=0)
 
 
-def likeness(pairs: Sequence[tuple[MarkedSubject, MarkedSubject]], register: Register) -> Array:
+def likeness(pairs: Sequence[tuple[Numbers, Numbers]], register: Register) -> Array:
     """(pairs, 2): the best normalised score between two people's records, however they are turned
     or presented, and the best between their other eyes. NaN where nothing can be compared."""
     scores = np.full((len(pairs), 2), np.nan)
@@ -61,9 +64,11 @@ def likeness(pairs: Sequence[tuple[MarkedSubject, MarkedSubject]], register: Reg
     gallery, records = register.gallery, register.records
     presenter = Presenter.for_gallery(gallery, gallery.manifest.encoder)
     scoring = Scoring(gallery.geometry, min(MAX_SHIFT, gallery.geometry.columns // 4))
-    for chunk in chunks(len(pairs), SCORED_AT_ONCE):
+    most = min(SCORED_AT_ONCE, max(1, *(len(person) for pair in pairs for person in pair)))
+    for chunk in chunks(len(pairs), SCORED_AT_ONCE // most):
         (one, of_one), (other, of_other) = (
-            _living_records([pair[side] for pair in pairs[chunk]], register) for side in (0, 1)
+            _living_records([pair[side][:most] for pair in pairs[chunk]], register)
+            for side in (0, 1)
         )
         probes = presenter.in_ways(records.templates(one))
         rows = np.array(np.nonzero(np.tile(of_one, len(presenter.ways))[:, None] == of_other))
@@ -71,19 +76,19 @@ def likeness(pairs: Sequence[tuple[MarkedSubject, MarkedSubject]], register: Reg
             probes, records.templates(other), rows, scoring, np.full(len(probes), NO_MIN_KEY)
         )
         score, probe = scoring.score(hits.differing, hits.valid), hits.probe % max(len(one), 1)
-        sides = np.array(
-            [records.labels(one).eyes[probe], records.labels(other).eyes[hits.gallery]]
-        )
+        ends = [(one[probe], records.labels(one).eyes[probe])]
+        ends.append((other[hits.gallery], records.labels(other).eyes[hits.gallery]))
         for pair in np.unique(of_one[probe]).tolist():
             own = np.flatnonzero(of_one[probe] == pair)
-            best = own[score[own].argmin()]
-            opposite = own[(sides[:, own] != sides[:, [best]]).all(axis=0)]
-            scores[chunk.start + pair] = score[best], score[opposite].min(initial=UNLIKE)
+            best = int(score[own].argmin())
+            others = [may_be_other_eye(numbers[own], sides[own], best) for numbers, sides in ends]
+            second = score[own[others[0] & others[1]]].min(initial=UNLIKE)
+            scores[chunk.start + pair] = score[own[best]], second
     return scores
 
 
 def _scores_of_gone_records(
-    pairs: Sequence[tuple[MarkedSubject, MarkedSubject]], register: Register
+    pairs: Sequence[tuple[Numbers, Numbers]], register: Register
 ) -> list[list[float]]:
     """For each two people, the scores of their stored matches whose records have been replaced."""
     stored = register.matches
@@ -101,13 +106,21 @@ def _scores_of_gone_records(
     return [by_pair[frozenset(pair)] for pair in asked]
 
 
-def _with_all_captures(person: MarkedSubject, register: Register) -> MarkedSubject:
-    """A mark on an applicant's capture is about the whole application."""
-    if max(person.numbers) < HELD:
-        return person
-    living, _ = _living_records([person], register)
-    numbers, _ = register.records_of(np.unique(register.application_of(living)))
-    return person._replace(numbers=tuple(numbers[:MARKED_RECORDS].tolist()))
+def _all_records(people: Sequence[Numbers], register: Register) -> list[list[int]]:
+    """The records that these people were marked on. A mark lists only the first few, and only one
+    of an applicant whom format 2 held; for those, all that the person has now."""
+    living, person = _living_records(people, register)
+    numbers, firsts = register.whole_people(living)
+    by_first = defaultdict(list)
+    for first, number in zip(firsts.tolist(), numbers.tolist(), strict=True):
+        by_first[first].append(number)
+    first_of = dict(zip(person[::-1], firsts[np.searchsorted(numbers, living)][::-1], strict=True))
+    return [
+        by_first[first_of.get(index, -1)]
+        if len(listed) == MARKED_RECORDS or max(listed) >= HELD
+        else list(listed)
+        for index, listed in enumerate(people)
+    ]
 
 
 def with_evidence(marks: Sequence[Mark], register: Register) -> list[Mark]:
@@ -115,11 +128,12 @@ def with_evidence(marks: Sequence[Mark], register: Register) -> list[Mark]:
     taken to be about the records and the stored matches as they are now."""
     marks = list(marks)
     lacking = [n for n, mark in enumerate(marks) if mark.mark == DIFFERENT and mark.seen is None]
-    pairs = [
-        (_with_all_captures(marks[n].a, register), _with_all_captures(marks[n].b, register))
-        for n in lacking
-    ]
-    gone = _scores_of_gone_records(pairs, register) if pairs else []
+    if not lacking:
+        return marks
+    ones = _all_records([marks[n].a.numbers for n in lacking], register)
+    others = _all_records([marks[n].b.numbers for n in lacking], register)
+    pairs = list(zip(ones, others, strict=True))
+    gone = _scores_of_gone_records(pairs, register)
     for n, scores, earlier in zip(lacking, likeness(pairs, register).tolist(), gone, strict=True):
         if not np.isnan(scores[0]):
             best, other = np.minimum(scores, sorted([*earlier, UNLIKE, UNLIKE])[:2]).tolist()

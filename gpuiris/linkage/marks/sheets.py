@@ -1,10 +1,12 @@
 """Reads the tables of marks that the review page saves, or that a reviewer types."""
 
+import math
 import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 
@@ -19,13 +21,15 @@ from gpuiris.formats.sheets import read_sheet
 from gpuiris.gallery.marks import MARKED_RECORDS, MARKS, RESET, UNDO, Mark, MarkedSubject
 from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.register import Register
+from gpuiris.gallery.register_tables import State
 from gpuiris.linkage.marks.people import likeness, locate, with_evidence
-from gpuiris.linkage.marks.verdicts import own_time, standing
+from gpuiris.linkage.marks.verdicts import own_time, parse_time, standing
 
 # What a page says that the reviewer saw: a record of each subject, and the two eyes' scores.
 _EVIDENCE = re.compile(r"(\d{1,15})~(\d{1,15}) at (\d\.\d+) and (\d\.\d+)")
 # A spreadsheet writes a long number with an exponent, or keeps only its first 15 digits.
 _ROUNDED = re.compile(r"\d+([.,]\d+)?e\+?\d+|\d{15}0+", re.IGNORECASE)
+CLOCK_SLACK = 24 * 3600  # seconds; a typed time may be a bare date, or in another zone
 LIKE = 0.02  # beyond the threshold; two people who score worse are not what a mark is about
 
 Row = dict[str, str]
@@ -115,22 +119,30 @@ class _Directory:
         """The record that a page's row was about, or one of the application that a row names."""
         if evidence := _EVIDENCE.fullmatch(row.get("evidence", "")):
             return [int(evidence[1 if side == "a" else 2])]
-        cell, register = row.get(f"application_{side}", ""), self._register
-        if cell.isdecimal() and len(cell) < 16 and 0 < int(cell) < len(register.applications):
-            numbers, _ = register.records_of(register.standing(np.array([int(cell)])))
-            return [*numbers[:1].tolist()] or [-1]
+        if application := self._application(row, side):
+            standing = self._register.standing(np.array([application]))
+            return [*self._register.records_of(standing)[0][:1].tolist()] or [-1]
         return []
+
+    def _application(self, row: Row, side: str) -> int:
+        cell = row.get(f"application_{side}", "")
+        number = int(cell) if cell.isdecimal() and len(cell) < 16 else 0
+        return number if number < len(self._register.applications) else 0
 
     def people(self, row: Row, side: str, where: str) -> list[_Person]:
         """Whom one side of a row may mean; nobody, if that person has been removed."""
         name, record_id = row[f"subject_{side}"], row.get(f"id_{side}", "")
+        named, with_id = self._by_name[name], self._by_id[record_id]
         for number in self._pointed_at(row, side):
             person = self._by_number.get(self._living[number])
-            if person and name in person.names:
+            # A superseded application may have had another name, which is no longer kept.
+            state = self._register.applications.state[self._application(row, side)]
+            if person and (name in person.names or state == State.SUPERSEDED):
                 return [person]
             if not person and (not 0 <= number < HELD or number in self._erased):
                 return []
-        named, with_id = self._by_name[name], self._by_id[record_id]
+            if person and not with_id:  # only an id could show that the table is another gallery's
+                with_id = [person]
         if with_id and not (named := [person for person in named if person in with_id]):
             raise InputError(
                 f"{where}: the record {record_id!r} is of the subject {with_id[0].name!r}, not "
@@ -141,7 +153,27 @@ class _Directory:
         named = [person for person in named if person.name == name] or named
         if row.get(f"application_{side}") == "":  # as a page writes it for an enrolled subject
             named = [person for person in named if person.numbers[0] < HELD] or named
-        return named
+        unknown_id = "" if with_id else record_id
+        return [person for person in named if not self._came_later(person, row, unknown_id)]
+
+    def _came_later(self, person: _Person, row: Row, unknown_id: str) -> bool:
+        """Whether a row is about an earlier application under the person's name, which is gone:
+        it has the id of a record that is not there, or is dated well before they applied."""
+        applications = self._register.applications
+        (application,) = self._register.application_of(np.array(person.numbers[:1]))
+        if not application or self._first_gone >= application:
+            return False
+        ids = loose_spellings(self._register.records.labels(np.array(person.numbers)).ids)
+        mangled = _ROUNDED.fullmatch(unknown_id) or loose_spellings(as_labels([unknown_id])) in ids
+        marked = parse_time(row.get("time", "")) or 0
+        early = applications.time[1:].min() <= marked < applications.time[application] - CLOCK_SLACK
+        return bool(early or (unknown_id and not mangled))
+
+    @cached_property
+    def _first_gone(self) -> float:
+        """The first application that has been superseded or erased."""
+        gone = self._register.in_state(State.SUPERSEDED, State.ERASED)[1:]
+        return min(gone[:1].tolist(), default=math.inf)
 
     def _require_removed(self, name: str, where: str) -> None:
         """Nothing says who has been removed. So refuse whatever looks like a mistake instead."""
@@ -163,7 +195,7 @@ class _Directory:
         pairs = [(a.marked(), b.marked()) for a, b in distinct.values()]
         if len(pairs) > 1 and self._register.search:
             like = self._register.search["threshold"]["value"] + LIKE
-            scores = likeness(pairs, self._register)[:, 0]
+            scores = likeness([(a.numbers, b.numbers) for a, b in pairs], self._register)[:, 0]
             matching = [pair for pair, score in zip(pairs, scores, strict=True) if score <= like]
             enrolled = [(a, b) for a, b in pairs if max(*a.numbers, *b.numbers) < HELD]
             pairs = matching or enrolled or pairs
@@ -245,7 +277,7 @@ def read_marks(paths: Sequence[PathLike], register: Register, stored: list[Mark]
         ones, others = (directory.people(row, side, where) for side in "ab")
         if not ones or not others:
             name = row["subject_b" if ones else "subject_a"]
-            skipped.append(f"{where}: the subject {name!r} is no longer in the gallery.")
+            skipped.append(f"{where}: {name!r} is no longer in the gallery, or has applied anew.")
         elif pair := directory.pair(ones, others, where):
             evidence = _EVIDENCE.fullmatch(row.get("evidence", ""))
             seen = (float(evidence[3]), float(evidence[4])) if evidence else None

@@ -18,12 +18,16 @@ REOPENED = "reopened"  # marked different, on weaker evidence than there is now
 FAR_STRONGER, STRONGER = 0.05, 0.001
 
 
-def own_time(mark: Mark) -> float | None:
-    """In seconds. None if it has none, or a spreadsheet has rewritten it."""
+def parse_time(text: str) -> float | None:
+    """In seconds. None if there is none, or a spreadsheet has rewritten it."""
     try:
-        return datetime.fromisoformat(mark.time).timestamp()
+        return datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError):
         return None
+
+
+def own_time(mark: Mark) -> float | None:
+    return parse_time(mark.time)
 
 
 def _moment(mark: Mark) -> tuple[float, int, float]:
