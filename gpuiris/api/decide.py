@@ -18,10 +18,9 @@ from gpuiris.gallery.writer import Writer, writing
 from gpuiris.linkage.admission.matching import ApplicantSearch
 from gpuiris.linkage.admission.settling import judging_setup, settle
 from gpuiris.linkage.evidence.groups import Groups
-from gpuiris.linkage.marks.people import likeness, locate
+from gpuiris.linkage.marks.people import likeness, locate, sides_seen
 from gpuiris.linkage.marks.sheets import read_marks
 from gpuiris.linkage.marks.verdicts import DISPUTED, Verdicts
-from gpuiris.linkage.rule import DEFAULT_EYES
 from gpuiris.search.calibration import COPY_SCORE
 from gpuiris.search.presentations import Presenter
 from gpuiris.search.settings import Settings
@@ -60,13 +59,15 @@ def _open_questions(register: Register) -> tuple[Pairs, Pairs]:
     found = np.flatnonzero((ends >= 0).all(axis=0))
     people, pairs = np.unique(register.people_of(ends[:, found].ravel()), return_inverse=True)
     marks = [register.marks[index] for index in found]
-    verdicts = Verdicts(marks, pairs.reshape(2, -1), by_name[found])
+    verdicts = Verdicts(marks, pairs.reshape(2, -1), by_name[found], sides_seen(marks, register))
     # A mark of `different` that a stronger match has outdated disputes nothing.
     a, b = verdicts.pairs(DISPUTED)
     disputes = [verdicts.by_pair[pair].marks[-1] for pair in zip(a, b, strict=True)]
-    scores = likeness([(mark.a.numbers, mark.b.numbers) for mark in disputes], register)
+    scores, _ = likeness([(mark.a.numbers, mark.b.numbers) for mark in disputes], register)
     threshold = register.search["threshold"]["value"] if register.search else COPY_SCORE
-    verdicts.weigh(a, b, np.where(scores <= threshold, scores, np.nan), threshold)
+    verdicts.weigh(
+        a, b, np.where(scores <= threshold, scores, np.nan), np.zeros_like(scores), threshold
+    )
     groups, different = Groups(), verdicts.pairs(DIFFERENT)
     groups.link(*verdicts.pairs(SAME))
     contradicted = different[:, groups.of(different[0]) == groups.of(different[1])]
@@ -83,14 +84,15 @@ def _settle_the_held(writer: Writer, provenance: Provenance) -> Pairs:
         return []
 
     def search(applications: Array) -> None:
-        """As the latest applicants were searched."""
+        """Each as it was searched when it came."""
         assert register.search is not None
-        setup = Setup.make(register.gallery, Settings(**register.search["settings"]))
         presenter = Presenter(register.search.get("mirror"))
-        eyes = register.search.get("eyes", DEFAULT_EYES)
-        ApplicantSearch(register, setup, presenter, eyes, provenance, writer.scratch).again(
-            applications
-        )
+        searched_as = register.applications.searched_as[applications]
+        for index in np.unique(searched_as).tolist():
+            settings, eyes = register.search["searches"][index]
+            setup = Setup.make(register.gallery, Settings(**settings))
+            searcher = ApplicantSearch(register, setup, presenter, eyes, provenance, writer.scratch)
+            searcher.again(applications[searched_as == index])
 
     casefile = settle(register, judging_setup(register), held, held[:0], search)
     return _named(register, casefile.stored_numbers(casefile.contradicted))

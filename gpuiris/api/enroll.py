@@ -22,6 +22,7 @@ from gpuiris.linkage.collisions import (
     refuse_other_spellings,
     refuse_strangers,
 )
+from gpuiris.linkage.marks.people import with_evidence
 
 WAS_ERASED = "its person has been erased; to enrol it all the same, pass --allow-erased"
 
@@ -95,6 +96,8 @@ def _replace_older(writer: Writer, first_new: int, same_subjects: bool) -> int:
     preview = writer.preview()
     if not same_subjects:
         refuse_strangers(writer.before, older, preview, newer)
+    if len(older) and writer.before.manifest.marks:  # while the records that were marked are there
+        writer.register.marks = with_evidence(writer.register.marks, writer.register)
     new = preview.labels(newer)
     subjects = np.where(new.subjects != b"", new.subjects, old.subjects)
     eyes = np.where(new.eyes != UNKNOWN_EYE, new.eyes, old.eyes)

@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuiris.api.scrubs import Scrub, Scrubs
 from gpuiris.api.verbs import verb
+from gpuiris.core.checks import require_number
 from gpuiris.core.errors import GpuirisError, InputError
 from gpuiris.core.files import PathLike
 from gpuiris.core.progress import log
@@ -38,11 +39,15 @@ def _labels(names: Names) -> Array:
 
 
 def _heirs(gallery: Gallery, numbers: Array) -> Array:
-    """For each of these records, another of its subject that is not among them; or -1."""
-    subjects = gallery.labels(numbers).subjects
-    staying = np.setdiff1d(gallery.find("subjects", subjects), numbers)
-    heir = dict(zip(gallery.labels(staying).subjects.tolist(), staying.tolist(), strict=True))
-    return np.array([heir.get(subject, -1) for subject in subjects.tolist()], np.int64)
+    """For each of these records, another of its subject that is not among them, of the same side
+    if there is one; or -1."""
+    gone = gallery.labels(numbers)
+    staying = np.setdiff1d(gallery.find("subjects", gone.subjects), numbers)
+    labels = gallery.labels(staying)
+    of_subject = dict(zip(labels.subjects.tolist(), staying.tolist(), strict=True))
+    of_eye = dict(zip(zip(labels.subjects, labels.eyes, strict=True), staying, strict=True))
+    eyes = zip(gone.subjects, gone.eyes, strict=True)
+    return np.array([of_eye.get(eye, of_subject.get(eye[0], -1)) for eye in eyes], np.int64)
 
 
 def _former_names(gallery: Gallery, subjects: set[str]) -> set[str]:
@@ -201,9 +206,10 @@ def remove(
     occurs nowhere.
     """
     record_ids, subjects, results = _labels(ids), _labels(subject), _paths(scrub)
-    numbers = np.unique(
-        np.array([application] if isinstance(application, int) else [*application], int)
-    )
+    given = [*application] if isinstance(application, Iterable) else [application]
+    for number in given:
+        require_number("application", number, 1, HELD, whole=True)
+    numbers = np.unique(np.array(given, np.int64))
     before = None if held_before is None else parse_date(held_before)
     with writing(Path(gallery)) as writer:
         register = writer.register

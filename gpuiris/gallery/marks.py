@@ -13,7 +13,8 @@ MARKED_RECORDS = 8  # of each subject, that a mark refers to
 
 
 class MarkedSubject(NamedTuple):
-    """One of the two people whom a mark is about, known by the `numbers` of their records.
+    """One of the two people whom a mark is about, known by the `numbers` of their records. The
+    first is the record whose match the reviewer saw.
 
     `name` is their subject when they were marked, and is empty if they had none. It counts only
     where those records have been divided between subjects, or have all been removed by id.
@@ -21,6 +22,10 @@ class MarkedSubject(NamedTuple):
 
     numbers: tuple[int, ...]
     name: str
+
+    def led_by(self, number: int) -> MarkedSubject:
+        others = (other for other in self.numbers if other != number)
+        return MarkedSubject((number, *others)[:MARKED_RECORDS], self.name)
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,9 @@ class Register:
     """One snapshot's register and marks. Changes stay in memory until a `Writer` commits them.
 
     Until then the new records are in `enrolling` and `holding`, under the numbers that they will
-    have, and `departed` has the heir of each stored capture that has left, or -1. `search` is how
-    the latest applicants were searched.
+    have, and `departed` has the heir of each stored capture that has left, or -1. `search` has the
+    latest applicants' `settings` and `threshold`, the encoder's `mirror`, and the settings and
+    rule on eyes of all the `searches`.
     """
 
     def __init__(self, gallery: Gallery) -> None:
@@ -111,7 +112,13 @@ class Register:
             given = {"fpir": threshold["fpir"]}
             if not threshold["fpir"]:
                 given = {"threshold": threshold["value"]}
-            self.search = {"settings": entry.admission["scoring"] | given, "threshold": threshold}
+            self.note_search(
+                self.in_state(State.OPEN),
+                entry.admission["scoring"] | given,
+                "either",
+                threshold,
+                None,
+            )
 
     # The tables, each read when it is first needed
 
@@ -258,6 +265,25 @@ class Register:
         self.holding = Records.join([self.holding, records]) if len(self.holding) else records
         return numbers
 
+    def note_search(
+        self,
+        applications: Array,
+        settings: dict[str, Any],
+        eyes: str,
+        threshold: dict[str, Any],
+        mirror: str | None,
+    ) -> None:
+        """Keep how these applications were searched. Held applicants' scores stay of one kind."""
+        search = self.search or {"searches": []}
+        searches = search["searches"]
+        if [settings, eyes] not in searches:
+            searches = [*searches, [settings, eyes]]
+        self.applications.searched_as[applications] = searches.index([settings, eyes])
+        others_held = len(np.setdiff1d(self.in_state(State.OPEN, State.CLOSED), applications))
+        if not (self.search and others_held and search["settings"]["score"] != settings["score"]):
+            search = search | {"settings": settings, "threshold": threshold}
+        self.search = search | {"searches": searches, "mirror": mirror or search.get("mirror")}
+
     def set_faults(self, numbers: Array, faults: Array) -> None:
         column = self.captures.fault.astype(np.result_type(self.captures.fault, faults))
         column[numbers - HELD] = faults
@@ -292,10 +318,15 @@ class Register:
         marks, the place in line and the matches that are `lasting`, where it is known to be of the
         `same_person`."""
         numbers, new_numbers = self.captures_of(older), self.captures_of(newer)
-        heir = np.zeros(len(self.applications), np.int64)
-        heir[self.application_of(new_numbers)] = new_numbers
+        # A capture's heir is of the same side, where there is one.
+        successors = np.unique(newer)
+        heir = np.zeros((len(successors), 3), np.int64)
+        owners = np.searchsorted(successors, self.application_of(new_numbers))
+        heir[owners] = new_numbers[:, None]
+        heir[owners, self.records.labels(new_numbers).eyes] = new_numbers
         index = np.searchsorted(older, self.application_of(numbers))
-        heirs = np.where(same_person[index], heir[newer[index]], -1)
+        heirs = heir[np.searchsorted(successors, newer[index]), self.records.labels(numbers).eyes]
+        heirs = np.where(same_person[index], heirs, -1)
         applications = self.applications
         np.minimum.at(
             applications.place, newer[same_person], applications.place[older[same_person]]

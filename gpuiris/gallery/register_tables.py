@@ -46,6 +46,7 @@ class Applications(Columns):
     was valid. `time` is in seconds. `place` is
     the applicant's place in line: the number of their first application. `successor` is the one
     that has superseded this. Once enrolled, it has `count` enrolment numbers from `first` on.
+    `searched_as` is an index into the register's `searches`.
     """
 
     digest: Array
@@ -56,6 +57,7 @@ class Applications(Columns):
     successor: Array
     first: Array
     count: Array
+    searched_as: Array
 
     @classmethod
     def new(cls, numbers: Array, digests: Array, time: int, state: State) -> Applications:
@@ -71,6 +73,7 @@ class Applications(Columns):
             successor=each(0),
             first=each(0),
             count=each(0, np.int32),
+            searched_as=each(0, np.int32),
         )
 
 

@@ -16,7 +16,7 @@ from gpuiris.gallery.marks import DIFFERENT, SAME
 from gpuiris.linkage import decisions
 from gpuiris.linkage.decisions import RECAPTURE, REVIEW, Grounds
 from gpuiris.linkage.evidence.conflicts import Conflicts
-from gpuiris.linkage.evidence.doubts import DOUBTS, ONLY_A_MARK, ONLY_TOGETHER
+from gpuiris.linkage.evidence.doubts import DOUBTS, ONLY_A_MARK, ONLY_TOGETHER, RECORD_GONE
 from gpuiris.linkage.evidence.groups import Groups
 from gpuiris.linkage.evidence.status import UNUSABLE, seen_in_matches, statuses
 from gpuiris.linkage.evidence.subjects import Subjects
@@ -110,7 +110,9 @@ class Findings:
         ):
             matching = np.array([evidence.pairs > 0, ~np.isnan(evidence.second_score)]).T
             scores = np.where(matching, evidence.normalised_scores(self.scoring), np.nan)
-            self.verdicts.weigh(evidence.a, evidence.b, scores, self.setup.goal.threshold)
+            sides = self.subjects.eyes[np.array([evidence.best.probe, evidence.best.gallery])]
+            sides = (sides * (evidence.doubt != RECORD_GONE)).T
+            self.verdicts.weigh(evidence.a, evidence.b, scores, sides, self.setup.goal.threshold)
             yield evidence
 
     def all_subject_pairs(self) -> Iterator[SubjectPairs]:

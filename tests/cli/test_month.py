@@ -78,6 +78,9 @@ def test_a_registrys_month(here):
         assert fact in printed
     held_back = next(row for row in decisions if row["decision"] == "duplicate")
     shown = gpuiris(f"show {gallery} {held_back['subject']} --run jobs/admissions/first --json")
+    assert "Rule on eyes: together" in gpuiris(
+        f"show {gallery} {held_back['subject']} --run jobs/admissions/first"
+    )
     assert json.loads(shown)["run"]["decision"]["candidate"] == held_back["candidate"]
     runs = [*Path("jobs/runs").iterdir(), *Path("jobs/admissions").iterdir()]
     scrub = " ".join(f"--scrub {run}" for run in runs)

@@ -131,6 +131,7 @@ def test_an_old_row_follows_its_applicant_and_spares_a_namesake():
 
 def test_people_who_shared_a_placeholder_are_admitted_under_their_own_names():
     assert admit(*(application("-1", n) for n in (5, 51, 52))) == {"-1": ("duplicate", "P5")}
+    assert admit(application("N51", 51)) == {"N51": ("duplicate", "-1")}
     named = admit(*(application(f"N{n}", n) for n in (5, 51, 52)))
     assert named == {"N5": ("duplicate", "P5"), "N51": NEW, "N52": NEW}
     assert list(open_cases()) == ["N5"]
@@ -173,6 +174,27 @@ def test_a_mark_is_about_the_evidence_that_the_reviewer_saw():
     assert not gpuiris.decide("g", sheet).enrolled
     assert open_cases()["CAT"] == ("review", "marked different, but the match has become stronger")
     assert not decide(("P5", "CAT", "same", "ben")).disputed and not open_cases()
+
+
+@pytest.mark.parametrize("typed", [True, False])
+def test_a_mark_on_one_eye_does_not_clear_the_other(typed):
+    admit(application("P7", 5, 50))  # held for the name too, so that the mark enrols nobody
+    (row,) = shown_pairs()
+    row |= {"mark": "different"} | ({"evidence": ""} if typed else {})
+    gpuiris.decide("g", save_marks("saved.csv", [row]))
+    # The same right eye, and now P5's right eye given as the left.
+    other_eye = part(application("P7", 5), [1]) | {"eyes": np.array(["L"])}
+    admit(other_eye, part(application("P7", 50, visit=2), [1]))
+    assert [each["mark"] for each in shown_pairs()] == ["reopened"]
+
+
+def test_each_applicant_is_searched_again_by_their_own_settings():
+    admit(CAT)
+    gpuiris.enroll("g", application("meanwhile", 50, 51, visit=2), allow_mismatch=True)
+    score = gpuiris.cases("g").cases.score[0]
+    admit(application("ANN", 52), eyes="both", score="raw")
+    assert gpuiris.cases("g").cases.score[0] == score
+    assert not decide(("P5", "CAT", "different")).enrolled
 
 
 def test_a_mark_outlives_a_recapture_and_never_passes_to_a_namesake():

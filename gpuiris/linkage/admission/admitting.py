@@ -197,12 +197,10 @@ class _Night:
         register.close_gaps()
         setup = search.setup
         if len(fresh) or (len(self.applications) and not register.search):
-            register.search = {
-                "settings": setup.settings.deciding(),
-                "threshold": asdict(setup.threshold),
-                "mirror": self._presenter.mirror,
-                "eyes": self._asked.eyes,
-            }
+            settings, threshold = setup.settings.deciding(), asdict(setup.threshold)
+            register.note_search(
+                fresh, settings, self._asked.eyes, threshold, self._presenter.mirror
+            )
         self.applications = register.standing(self.applications)
         self._superseded = (
             register.applications.digest[self.applications] != self.applicants.digests

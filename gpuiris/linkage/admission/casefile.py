@@ -19,7 +19,7 @@ from gpuiris.linkage.evidence.status import FairChance, Seen
 from gpuiris.linkage.evidence.subjects import Subjects
 from gpuiris.linkage.evidence.weighing import Evidence, scores_of
 from gpuiris.linkage.findings import Findings
-from gpuiris.linkage.marks.people import locate, with_evidence
+from gpuiris.linkage.marks.people import locate, sides_seen, with_evidence
 from gpuiris.linkage.marks.verdicts import Verdicts
 from gpuiris.linkage.rule import DEFAULT_RULE
 from gpuiris.linkage.subject_pairs import SubjectPairs
@@ -76,7 +76,9 @@ class Casefile(Findings):
         marked = records.rows_of(marked)
         here = np.flatnonzero((marked >= 0).all(axis=0))
         marks = with_evidence([register.marks[index] for index in here], register)
-        verdicts = Verdicts(marks, subjects.of(marked[:, here]), by_name[here])
+        verdicts = Verdicts(
+            marks, subjects.of(marked[:, here]), by_name[here], sides_seen(marks, register)
+        )
 
         self._faults = np.zeros(len(numbers), register.captures.fault.dtype)
         self._faults[self.held] = register.captures.fault[numbers[self.held] - HELD]

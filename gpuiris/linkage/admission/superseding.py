@@ -24,7 +24,7 @@ def _come_again(register: Register, setup: Setup, captures: Array, newer: Array)
     pairs = [([old], usable[new]) for old, new in zip(captures.tolist(), newer, strict=True)]
     # Any rotation may match here, so the score is held stricter than the one-to-one threshold.
     threshold = (setup.threshold.value + setup.threshold.one_to_one) / 2
-    alike: Array = likeness(pairs, register)[:, 0] <= threshold
+    alike: Array = likeness(pairs, register)[0][:, 0] <= threshold
     return alike
 
 
@@ -48,6 +48,9 @@ def supersede_namesakes(register: Register, setup: Setup, fresh: Array, of_forma
     standing = matches[lasting & ~matches.cleared]
     suspected = np.isin(older, register.application_of(np.append(standing.probe, standing.gallery)))
     suspected |= register.applications.state[older] == State.CLOSED
+    if len(older):  # nor may one of several people who shared a name stand for the others
+        casefile = casefile_of(register, setup, older)
+        suspected |= np.isin(older, casefile.applications(casefile.conflicts.mixed))
     left_out = (register.captures.fault[captures - HELD] == b"") & ~again
     same_person = np.isin(older, owners[again]) & ~(suspected & np.isin(older, owners[left_out]))
     same_person |= of_format_2 & (register.applications.digest[older] == b"")
@@ -60,6 +63,12 @@ def supersede_relabelled(register: Register, setup: Setup, fresh: Array, hits: H
     """Those who are held for their labels are told to give the same captures others. `hits` are
     the `fresh` applications'. A name that several people shared may come again as several."""
     copies = hits[(hits.differing == 0) & (hits.gallery >= HELD)]
+    stored = register.matches.hits  # some of the captures may have come again on earlier nights
+    earlier = stored[(stored.differing == 0) & (stored.valid > 0) & (stored.gallery >= HELD)]
+    concerned = np.isin(
+        register.application_of(earlier.gallery), register.application_of(copies.gallery)
+    )
+    copies = Hits.join([copies, earlier[concerned]])
     copies = copies[np.unique(copies.gallery, return_index=True)[1]]
     owners, copiers = register.application_of(copies.gallery), register.application_of(copies.probe)
     older, firsts, copied = np.unique(owners, return_index=True, return_counts=True)

@@ -19,7 +19,7 @@ from gpuiris.linkage.evidence.doubts import NO_DOUBT, ONLY_TOGETHER, Doubts
 from gpuiris.linkage.evidence.leads import Leads
 from gpuiris.linkage.evidence.status import INCONCLUSIVE, FairChance, Seen, status_counts, statuses
 from gpuiris.linkage.findings import Findings
-from gpuiris.linkage.marks.people import locate, with_evidence
+from gpuiris.linkage.marks.people import locate, sides_seen, with_evidence
 from gpuiris.linkage.marks.verdicts import DISPUTED, Verdicts
 from gpuiris.linkage.results.folder import RunFolder
 from gpuiris.linkage.results.writing import review_content, write_results
@@ -58,7 +58,9 @@ def _findings(leads: Leads, checkpoint: Checkpoint, scratch: Path | None) -> Fin
     register = Register.latest(gallery)
     marks = with_evidence([*register.marks, *rule.marks], register)
     marked, by_name = locate(marks, register, gallery.end)
-    verdicts = Verdicts(marks, np.where(marked >= 0, subjects.of(marked), -1), by_name)
+    verdicts = Verdicts(
+        marks, np.where(marked >= 0, subjects.of(marked), -1), by_name, sides_seen(marks, register)
+    )
     return Findings(setup, subjects, matches, flags, verdicts, rule, scratch)
 
 

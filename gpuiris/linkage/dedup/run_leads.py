@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuiris.core.errors import InputError
 from gpuiris.core.progress import log
+from gpuiris.core.records import as_labels
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array
 from gpuiris.linkage.evidence.leads import Leads
@@ -87,6 +88,8 @@ def follow_changed_subjects(leads: Leads, runner: Runner, checkpoint: Checkpoint
             e for e in gallery.journal().entries if e.generation > record["leads"]["generation"]
         ]
         relabelled = [number for entry in entries for number, _, _ in entry.relabelled]
+        left = as_labels(subject for entry in entries for _, subject, _ in entry.relabelled)
+        relabelled += gallery.find("subjects", left).tolist()
         heirs = [heir for entry in entries for heir in entry.heirs]
         changed = np.array([*relabelled, *heirs, *checkpoint.uncovered], np.int64)
         changed = np.append(

@@ -55,12 +55,21 @@ def locate(marks: Sequence[Mark], register: Register, end: int = 2 * HELD) -> tu
     return found.reshape(2, -1), orphans.reshape(2, -1).any(axis=0)
 
 
-def likeness(pairs: Sequence[tuple[Numbers, Numbers]], register: Register) -> Array:
+def sides_seen(marks: Sequence[Mark], register: Register) -> Array:
+    """(2, marks): the side that each of the two records which a reviewer saw has now, or 0."""
+    seen = [mark.a.numbers[0] for mark in marks] + [mark.b.numbers[0] for mark in marks]
+    numbers = register.living(np.array(seen, np.int64))
+    sides: Array = register.records.labels(numbers.clip(0)).eyes * (numbers >= 0)
+    return sides.reshape(2, -1)
+
+
+def likeness(pairs: Sequence[tuple[Numbers, Numbers]], register: Register) -> tuple[Array, Array]:
     """(pairs, 2): the best normalised score between two people's records, however they are turned
-    or presented, and the best between their other eyes. NaN where nothing can be compared."""
-    scores = np.full((len(pairs), 2), np.nan)
+    or presented, and the best between their other eyes. NaN where nothing can be compared. Also
+    the two records that have the best score."""
+    scores, likest = np.full((len(pairs), 2), np.nan), np.full((len(pairs), 2), -1)
     if not pairs:
-        return scores
+        return scores, likest
     gallery, records = register.gallery, register.records
     presenter = Presenter.for_gallery(gallery, gallery.manifest.encoder)
     scoring = Scoring(gallery.geometry, min(MAX_SHIFT, gallery.geometry.columns // 4))
@@ -84,7 +93,8 @@ def likeness(pairs: Sequence[tuple[Numbers, Numbers]], register: Register) -> Ar
             others = [may_be_other_eye(numbers[own], sides[own], best) for numbers, sides in ends]
             second = score[own[others[0] & others[1]]].min(initial=UNLIKE)
             scores[chunk.start + pair] = score[own[best]], second
-    return scores
+            likest[chunk.start + pair] = [numbers[own[best]] for numbers, _ in ends]
+    return scores, likest
 
 
 def _scores_of_gone_records(
@@ -134,8 +144,10 @@ def with_evidence(marks: Sequence[Mark], register: Register) -> list[Mark]:
     others = _all_records([marks[n].b.numbers for n in lacking], register)
     pairs = list(zip(ones, others, strict=True))
     gone = _scores_of_gone_records(pairs, register)
-    for n, scores, earlier in zip(lacking, likeness(pairs, register).tolist(), gone, strict=True):
-        if not np.isnan(scores[0]):
-            best, other = np.minimum(scores, sorted([*earlier, UNLIKE, UNLIKE])[:2]).tolist()
-            marks[n] = replace(marks[n], seen=(best, other))
+    scores, likest = likeness(pairs, register)
+    for row in np.flatnonzero(~np.isnan(scores[:, 0])).tolist():
+        mark, (one, other) = marks[lacking[row]], likest[row].tolist()
+        best, second = np.minimum(scores[row], sorted([*gone[row], UNLIKE, UNLIKE])[:2]).tolist()
+        a, b = mark.a.led_by(one), mark.b.led_by(other)
+        marks[lacking[row]] = replace(mark, a=a, b=b, seen=(best, second))
     return marks

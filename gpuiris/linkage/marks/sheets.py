@@ -3,6 +3,7 @@
 import math
 import re
 import time
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ CLOCK_SLACK = 24 * 3600  # seconds; a typed time may be a bare date, or in anoth
 LIKE = 0.02  # beyond the threshold; two people who score worse are not what a mark is about
 
 Row = dict[str, str]
+_Pair = tuple[MarkedSubject, MarkedSubject]
 
 
 def evidence_text(a: Array, b: Array, scores: Array) -> Array:
@@ -72,6 +74,7 @@ class _Directory:
         self._register = register
         self._erased = register.journal.erased_people()
         names = {row[f"subject_{side}"] for row in rows for side in "ab"}
+        names |= {unicodedata.normalize("NFC", name) for name in names}  # as subjects are stored
         ids = {row.get(f"id_{side}", "") for row in rows for side in "ab"}
         relabelled = [each for entry in register.journal.entries for each in entry.relabelled]
         pointed_at = sorted(
@@ -132,6 +135,8 @@ class _Directory:
     def people(self, row: Row, side: str, where: str) -> list[_Person]:
         """Whom one side of a row may mean; nobody, if that person has been removed."""
         name, record_id = row[f"subject_{side}"], row.get(f"id_{side}", "")
+        if not self._by_name[name]:
+            name = unicodedata.normalize("NFC", name)
         named, with_id = self._by_name[name], self._by_id[record_id]
         for number in self._pointed_at(row, side):
             person = self._by_number.get(self._living[number])
@@ -189,14 +194,33 @@ class _Directory:
         if not erasures and len(register.gallery) == register.gallery.end:
             raise InputError(f"{fault}.")
 
+    def _matching(self, pairs: list[_Pair]) -> list[_Pair]:
+        """The register has the matches of applicants. Those of the enrolled are in runs."""
+        register, stored = self._register, self._register.matches
+        assert register.search is not None
+        ends = np.array([register.living(stored.probe), register.living(stored.gallery)])
+        scores, _ = likeness([(a.numbers, b.numbers) for a, b in pairs], register)
+        alike = scores[:, 0] <= register.search["threshold"]["value"] + LIKE
+        return [
+            (a, b)
+            for (a, b), is_alike in zip(pairs, alike, strict=True)
+            if is_alike or (np.isin(ends, a.numbers) & np.isin(ends, b.numbers)[::-1]).any()
+        ]
+
+    def as_seen(self, person: MarkedSubject, row: Row, side: str) -> MarkedSubject:
+        """Led by the record that a page showed, if that is the person's."""
+        for number in self._pointed_at(row, side) if row.get("evidence") else ():
+            shown = self._by_number.get(self._living[number])
+            if shown and person.numbers[0] in shown.numbers:
+                return person.led_by(self._living[number])
+        return person
+
     def pair(self, ones: list[_Person], others: list[_Person], where: str) -> list[MarkedSubject]:
         """Among namesakes, a mark is about the two who match. Empty if both are one person."""
         distinct = {frozenset(pair): pair for pair in product(ones, others) if len(set(pair)) == 2}
         pairs = [(a.marked(), b.marked()) for a, b in distinct.values()]
         if len(pairs) > 1 and self._register.search:
-            like = self._register.search["threshold"]["value"] + LIKE
-            scores = likeness([(a.numbers, b.numbers) for a, b in pairs], self._register)[:, 0]
-            matching = [pair for pair, score in zip(pairs, scores, strict=True) if score <= like]
+            matching = self._matching(pairs)
             enrolled = [(a, b) for a, b in pairs if max(*a.numbers, *b.numbers) < HELD]
             pairs = matching or enrolled or pairs
         if len(pairs) > 1:
@@ -274,6 +298,8 @@ def read_marks(paths: Sequence[PathLike], register: Register, stored: list[Mark]
         where, value = f"{paths[table]}, line {line}", row["mark"].lower()
         if value not in MARKS:
             raise InputError(f"{where}: a mark is one of {', '.join(MARKS)}; not {row['mark']!r}.")
+        if not row["subject_a"] or not row["subject_b"]:
+            raise InputError(f"{where}: a mark needs both subject_a and subject_b.")
         ones, others = (directory.people(row, side, where) for side in "ab")
         if not ones or not others:
             name = row["subject_b" if ones else "subject_a"]
@@ -282,7 +308,8 @@ def read_marks(paths: Sequence[PathLike], register: Register, stored: list[Mark]
             evidence = _EVIDENCE.fullmatch(row.get("evidence", ""))
             seen = (float(evidence[3]), float(evidence[4])) if evidence else None
             reviewer, own, note = (row.get(name, "") for name in ("reviewer", "time", "note"))
-            mark = Mark(pair[0], pair[1], value, reviewer, own, note, received, table, line, seen)
+            a, b = directory.as_seen(pair[0], row, "a"), directory.as_seen(pair[1], row, "b")
+            mark = Mark(a, b, value, reviewer, own, note, received, table, line, seen)
             read.append((where, mark))
         else:
             skipped.append(f"{where}: both subjects are {ones[0].name!r}.")

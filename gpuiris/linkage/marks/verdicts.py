@@ -1,12 +1,14 @@
 """What reviewers' marks come to, for each pair of subjects."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 import numpy as np
 
+from gpuiris.core.records import LEFT, RIGHT
 from gpuiris.core.templates import Array
 from gpuiris.gallery.marks import DIFFERENT, RESET, SAME, UNDO, UNSURE, Mark
 from gpuiris.linkage.review.content import history_text
@@ -70,16 +72,21 @@ def standing(marks: Sequence[Mark]) -> list[Mark]:
 
 @dataclass(frozen=True)
 class MatchNow:
-    """The normalised scores of two subjects' matching eyes, the better first, and the threshold."""
+    """The normalised scores of two subjects' matching eyes, the better first, and the threshold.
+    `on_other_eye` has the marks whose reviewer saw another eye than the best that matches now."""
 
     scores: Sequence[float]
     threshold: float
+    on_other_eye: Container[Mark]
 
     def outweighs(self, mark: Mark) -> bool:
-        """Whether more eyes match than the reviewer saw, or one matches far better."""
-        return mark.mark == DIFFERENT and any(
+        """Whether an eye matches that the reviewer did not see match, or one matches far better."""
+        if mark.mark != DIFFERENT or not mark.seen:
+            return False
+        only_the_other = mark in self.on_other_eye and math.isnan(self.scores[1])
+        return any(
             now < seen - (STRONGER if seen > self.threshold else FAR_STRONGER)
-            for now, seen in zip(self.scores, mark.seen or (), strict=False)
+            for now, seen in zip(self.scores, mark.seen[only_the_other:], strict=False)
         )
 
 
@@ -117,11 +124,14 @@ class Verdict:
 class Verdicts:
     """The verdicts on pairs of subjects a < b.
 
-    `subjects` is (2, marks): the two that each mark is about, or -1. A mark that is `by_name` may
-    be about a namesake, and so joins nobody whose eyes do not match.
+    `subjects` is (2, marks): the two that each mark is about, or -1. `sides` has those of the eyes
+    that its reviewer saw. A mark that is `by_name` may be about a namesake, and so joins nobody
+    whose eyes do not match.
     """
 
-    def __init__(self, marks: Sequence[Mark], subjects: Array, by_name: Array) -> None:
+    def __init__(
+        self, marks: Sequence[Mark], subjects: Array, by_name: Array, sides: Array
+    ) -> None:
         self._marks: dict[tuple[int, int], list[Mark]] = defaultdict(list)
         self._matches: dict[tuple[int, int], MatchNow] = {}
         self._by_number: set[tuple[int, int]] = set()
@@ -130,6 +140,8 @@ class Verdicts:
                 self._marks[a, b].append(mark)
                 if not named:
                     self._by_number.add((a, b))
+        in_order_of_subjects = np.where(subjects[0] < subjects[1], sides, sides[::-1])
+        self._sides = dict(zip(marks, in_order_of_subjects.T, strict=True))
         self.by_pair = {pair: Verdict.of(self._marks[pair]) for pair in sorted(self._marks)}
         self._pairs = list(self.by_pair)
         self._keys = np.append(_pair_keys(*self.pairs()), np.uint64(np.iinfo(np.uint64).max))
@@ -151,11 +163,15 @@ class Verdicts:
         rows = np.flatnonzero(self._keys[indexes] == keys)
         return [(row, self._pairs[indexes[row]]) for row in rows.tolist()]
 
-    def weigh(self, a: Array, b: Array, scores: Array, threshold: float) -> None:
+    def weigh(self, a: Array, b: Array, scores: Array, sides: Array, threshold: float) -> None:
         """Set aside the marks that these pairs' present matches outweigh. `scores` is (pairs, 2),
-        with NaN for an eye that does not match."""
+        with NaN for an eye that does not match. `sides` is (pairs, 2): those of the best match."""
         for row, pair in self._marked(a, b):
-            self._matches[pair] = match = MatchNow(np.sort(scores[row]).tolist(), threshold)
+            on_other_eye = [
+                m for m in self._marks[pair] if LEFT * RIGHT in self._sides[m] * sides[row]
+            ]
+            match = MatchNow(np.sort(scores[row]).tolist(), threshold, on_other_eye)
+            self._matches[pair] = match
             self.by_pair[pair] = Verdict.of(self._marks[pair], match)
 
     def _history(self, pair: tuple[int, int]) -> str:
