@@ -54,6 +54,20 @@ def test_independent_impostors_match_together_no_more_often_than_one_eye():
     assert 20 <= np.count_nonzero(surprise.sum(axis=0) >= rule.needed) <= 60  # 40 are expected
 
 
+def test_the_sieve_finds_leads_and_searches_the_held(rule, monkeypatch):
+    monkeypatch.setattr("gpuiris.linkage.admission.matching.EXHAUSTIVE_RECORDS", 0)
+    near, settings = rule[0] + 0.005, {"method": "sieve", "options": {"size": 64}}
+    alike = [lookalike(f"like {person}", person, (near, near)) for person in range(1, 5)]
+    later = lookalike("like 1 again", 1, (0.1, 0.1))
+    first = gpuiris.admit("g", *alike, allow_mismatch=True, **settings)
+    assert first.summary["method_settings"]["rounds"]
+    assert list(first.decisions.decision) == ["review"] * 4
+    (decision,) = gpuiris.admit("g", later, allow_mismatch=True, **settings).decisions.decision
+    assert decision == "duplicate"
+    enrol(*alike)
+    assert len(gpuiris.dedup("g", **settings).doubtful) == 4
+
+
 @pytest.mark.parametrize("method", ["exhaustive", "cascade"])
 def test_a_pair_that_matches_only_together_goes_to_review(method, rule):
     near = rule[0] + 0.005

@@ -47,7 +47,7 @@ def make_spectra(device: Device, templates: DeviceTemplates, basis: Basis) -> On
     return spectra
 
 
-class _Side:
+class _DeviceLines:
     """The probes' or the rows' lines, and their buckets in the latest round."""
 
     def __init__(self, device: Device, spectra: OnDevice, versions: int, sifting: Sifting) -> None:
@@ -124,7 +124,7 @@ class Sift:
         plain = card.routes.product(SCREEN, RUN_STEPS)
         self._product = plain.with_runs()
         spectra = device.upload_joined(probes.pieces)
-        self._ours = _Side(device, spectra, sifting.probe_versions, sifting)
+        self._ours = _DeviceLines(device, spectra, sifting.probe_versions, sifting)
         self._states = device.upload(probes.searching, np.int32)
         self._slots = device.zeros((len(probes), sifting.slots), np.int32)
         self._turns = device.upload(sifting.turns)
@@ -133,7 +133,7 @@ class Sift:
         self._step_entries = max(TILE_ROWS, STEP_PASSES * card.pass_bytes // LINE_BYTES)
 
     def _launch(
-        self, theirs: _Side, step: _EntryRuns, place: tuple[int, int], overflowed: OnDevice
+        self, theirs: _DeviceLines, step: _EntryRuns, place: tuple[int, int], overflowed: OnDevice
     ) -> None:
         """`place` is the first row that probe 0 does not meet, and what row 0 is held as."""
         device, ours, sifting, (queries, rows) = self._device, self._ours, self._sifting, step
@@ -169,7 +169,7 @@ class Sift:
             *(self._slots, sifting.slots, self._states, overflowed),
         )
 
-    def _round(self, theirs: _Side, number: int, place: tuple[int, int]) -> None:
+    def _round(self, theirs: _DeviceLines, number: int, place: tuple[int, int]) -> None:
         device, ours, (for_probes, for_rows) = (
             self._device,
             self._ours,
@@ -201,7 +201,7 @@ class Sift:
         for block in blocks:
             if rows := self._probes.rows_met(block.first, len(block)):
                 spectra = self._resident_spectra(block)[:rows]
-                theirs = _Side(self._device, spectra, sifting.row_versions, sifting)
+                theirs = _DeviceLines(self._device, spectra, sifting.row_versions, sifting)
                 place = (self._probes.first_stop - block.first, block.first - held_from)
                 for number in sifting.rounds:
                     self._round(theirs, number, place)

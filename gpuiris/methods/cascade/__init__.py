@@ -25,7 +25,7 @@ from gpuiris.core.templates import Array, Geometry, Templates
 from gpuiris.gallery import Gallery
 from gpuiris.methods.base import Goal, Method, Options, ProbeBatch, QueuedHits
 from gpuiris.methods.cascade.heavy import scan_heavy_rows
-from gpuiris.methods.cascade.rule import Rule, nearest_query, offsets, query_shifts
+from gpuiris.methods.cascade.rule import StageRule, nearest_query, offsets, query_shifts
 from gpuiris.methods.cascade.tuning import MAX_WIDE_BITS, tune
 
 DEFAULT_RECALL = 0.999
@@ -44,7 +44,7 @@ class Cascade(Method):
     """Without `bits` there is no screen, and every pair is scored exactly.
 
     Stage one compares sketches of `bits` bits, `ballast` included, at `queries` shifts. Stage two
-    compares `wide_bits` at every shift. `slopes` and `margins` give each stage's `Rule` at
+    compares `wide_bits` at every shift. `slopes` and `margins` give each stage's `StageRule` at
     `threshold`, and `spreads` are the standard deviations of impostors' agreement. Templates with
     fewer than `least_valid_bits` are *heavy*, and are searched exactly.
     """
@@ -121,13 +121,13 @@ class Cascade(Method):
         sizes = (self.bits, self.ballast, self.wide_bits)
         return (*sizes, *self.slopes, self.normalised, self.usual_level, self.least_valid_bits)
 
-    def _rules(self, geometry: Geometry) -> list[Rule]:
+    def _rules(self, geometry: Geometry) -> list[StageRule]:
         shapes = (
             SketchShape(geometry, self.bits, self.ballast),
             SketchShape(geometry, self.wide_bits),
         )
         return [
-            Rule(shape, self.normalised, slope, margin, self.usual_level)
+            StageRule(shape, self.normalised, slope, margin, self.usual_level)
             for shape, slope, margin in zip(shapes, self.slopes, self.margins, strict=True)
         ]
 

@@ -59,7 +59,7 @@ def offsets(scoring: Scoring, queries: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Rule:
+class StageRule:
     """`usual_level` is the gallery's median level."""
 
     shape: SketchShape

@@ -131,7 +131,7 @@ def _planted_mates(sample: Templates, size: int, backend: Backend, goal: Goal) -
     return _Mates(probes, Templates.join([mates for mates, _ in rounds])[hits.gallery], hits)
 
 
-class _Tuner:
+class _ScreenTuner:
     def __init__(
         self, sample: Templates, backend: Backend, goal: Goal, recall: float, costs: Costs
     ) -> None:
@@ -245,7 +245,7 @@ class _Tuner:
         return max(1, heavy_levels * self.geometry.bits // LEVELS)
 
 
-def _choose(tuner: _Tuner, mates: _Mates, pinned: Mapping[str, int]) -> tuple[_Fit, _Fit]:
+def _choose(tuner: _ScreenTuner, mates: _Mates, pinned: Mapping[str, int]) -> tuple[_Fit, _Fit]:
     """The cheapest sizes on a small sample, fitted on the whole of it."""
     geometry, shifts, few = tuner.geometry, len(tuner.scoring.shifts), mates.first(TRIAL_MATES)
     counts = tuner.query_counts()
@@ -284,7 +284,7 @@ def tune(
     if len(mates.hits) < MIN_MATES:
         return {}
     costs = GPU_COSTS if gallery.end >= LARGE_GALLERY else CPU_COSTS
-    tuner = _Tuner(sample, backend, goal, recall, costs)
+    tuner = _ScreenTuner(sample, backend, goal, recall, costs)
     narrow, wide = _choose(tuner, mates, pinned)
     if not pinned and tuner.cost((narrow, wide)) > 0.7 * tuner.exhaustive_cost:
         return {}

@@ -25,7 +25,7 @@ from gpuiris.methods.cascade.heavy import scan_heavy_rows
 from gpuiris.methods.cascade.tuning import MIN_TEMPLATES
 from gpuiris.methods.sieve import costs
 from gpuiris.methods.sieve.basis import SpectrumIndex, has_spectrum
-from gpuiris.methods.sieve.tuning import Tuner
+from gpuiris.methods.sieve.tuning import SieveTuner
 
 DEFAULT_RECALL = 0.96
 WORTHWHILE = 0.7  # of the cascade's predicted time. The rest allows for the model's errors.
@@ -79,9 +79,9 @@ class Sieve(Method):
         cascade = Cascade.restore(fields["cascade"], gallery, backend, goal)
         return cls(**{**fields, "cascade": cascade})
 
-    def _tuner(self, gallery: Gallery, backend: Backend, goal: Goal) -> Tuner:
+    def _tuner(self, gallery: Gallery, backend: Backend, goal: Goal) -> SieveTuner:
         basis = SpectrumIndex.of(gallery).basis
-        return Tuner(gallery.settled(), backend, goal.for_tuning(), basis, self.recall)
+        return SieveTuner(gallery.settled(), backend, goal.for_tuning(), basis, self.recall)
 
     def _choose(
         self, gallery: Gallery, backend: Backend, goal: Goal, workload: Workload

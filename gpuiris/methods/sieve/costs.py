@@ -28,7 +28,7 @@ BUCKET_NS, PRODUCT_NS = 15, 0.2
 SURVIVOR_NS = 160  # to correlate a pair whose signs agree
 SCORED_BIT_NS = 0.005  # for each bit and shift of a candidate
 SPECTRUM_BIT_NS = 1.3  # for each bit of a template
-CASCADE_BIT_NS = 1.6e-4  # for each bit of each query of a pair
+CASCADE_BIT_NS = 2e-4  # for each bit of each query of a pair
 TUNING_NS = 2e9
 
 LIST_SIZES = (64, 128, 256)
@@ -41,7 +41,7 @@ LEAST_SLOTS, MOST_SLOTS = 32, 1024
 SLOTS_PER_CANDIDATE = 4
 
 
-class Trial(NamedTuple):
+class MateCorrelations(NamedTuple):
     """How planted mates correlate at the best of so many `shifts`. Each of the `kinds` has evenly
     spaced quantiles, and the share that may be missed. A candidate must reach `least`."""
 
@@ -133,7 +133,7 @@ def _round_nanoseconds(
 
 
 def cheapest(
-    trials: Sequence[Trial],
+    trials: Sequence[MateCorrelations],
     spread: float,
     scoring: Scoring,
     workload: Workload,

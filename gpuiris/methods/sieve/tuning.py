@@ -29,7 +29,7 @@ from gpuiris.gallery.store import Store
 from gpuiris.methods.base import Goal, Workload
 from gpuiris.methods.cascade.tuning import MIN_MATES, MIN_TEMPLATES
 from gpuiris.methods.planted import plant, plant_warped
-from gpuiris.methods.sieve.costs import MAX_ROUNDS, Choice, Trial, cheapest
+from gpuiris.methods.sieve.costs import MAX_ROUNDS, Choice, MateCorrelations, cheapest
 
 SAMPLE, SAMPLE_BITS = 4096, 1 << 26
 SEEDS = (0, 1)  # of the attempts at a mate for each sampled template
@@ -44,7 +44,7 @@ SHIFT_COUNTS = (1, 2, 3, 4, 6, 8, 9, 10, 12, 15, 16, 20, 24, 30, 36, 48, 60, 72,
 WIDEST_SPACING = 16  # between the shifts that are tried
 
 
-class _Mates(NamedTuple):
+class _MateSpectra(NamedTuple):
     """Planted mates' spectra, and their originals' rows in the sample."""
 
     spectra: Array
@@ -71,7 +71,7 @@ def found_mates(
     return found
 
 
-class Tuner:
+class SieveTuner:
     """For one gallery and threshold. Its results are remembered in the gallery."""
 
     def __init__(
@@ -89,15 +89,15 @@ class Tuner:
     def _spectra(self) -> Array:
         return self._backend.spectra(self._sample, self._basis)
 
-    def _planted(self, planter: Callable[..., tuple[Templates, Hits]]) -> _Mates:
+    def _planted(self, planter: Callable[..., tuple[Templates, Hits]]) -> _MateSpectra:
         rows = np.resize(np.arange(len(self._sample)), self._size)
         attempts = [planter(self._sample[rows], self._backend, self._goal, seed) for seed in SEEDS]
         mates = Templates.join([mates[hits.gallery] for mates, hits in attempts])
         originals = np.concatenate([rows[hits.probe] for _, hits in attempts])
-        return _Mates(self._backend.spectra(mates, self._basis), originals)
+        return _MateSpectra(self._backend.spectra(mates, self._basis), originals)
 
     @cached_property
-    def _kinds(self) -> list[_Mates]:
+    def _kinds(self) -> list[_MateSpectra]:
         """Patched mates, and perhaps warped ones. With some encoders, those correlate far
         less than their score would suggest."""
         if len(self._sample) < MIN_TEMPLATES:
@@ -124,7 +124,7 @@ class Tuner:
         tail = float(np.partition(correlations, -rank, None)[-rank])
         return tail / -NormalDist().inv_cdf(rank / correlations.size)
 
-    def _trial(self, terms: list[Array], count: int) -> Trial:
+    def _trial(self, terms: list[Array], count: int) -> MateCorrelations:
         turns = self._basis.phases(tried_shifts(self._goal.scoring.max_shift, count))
         best = [(kind @ turns.T).real.max(axis=1).clip(0, 0.99) for kind in terms]
         kinds = list(zip(best, self._allowed_misses.tolist(), strict=True))
@@ -133,7 +133,7 @@ class Tuner:
         quantiles = [
             (np.quantile(kind, shares).round(3).tolist(), misses) for kind, misses in kinds
         ]
-        return Trial(count, quantiles, round(float(least), 3))
+        return MateCorrelations(count, quantiles, round(float(least), 3))
 
     def _measure(self) -> dict[str, Any]:
         if not self._kinds:
@@ -153,7 +153,7 @@ class Tuner:
 
     def choose(self, workload: Workload, pinned: Mapping[str, int]) -> Choice | None:
         measured = self._remembered("correlations", self._measure)
-        trials = [Trial(*trial) for trial in measured["trials"]]
+        trials = [MateCorrelations(*trial) for trial in measured["trials"]]
         scoring = self._goal.scoring
         return cheapest(trials, measured["spread"], scoring, workload, pinned)
 
