@@ -58,6 +58,7 @@ def _rebuild(gallery: Gallery, settings: Settings) -> dict[str, Any]:
     goal = Goal(scoring, threshold)
     method = METHODS[settings.method].fit(gallery, backend, goal, settings.method_options)
     method = method.for_search(gallery, backend, goal, Workload(gallery.end, gallery.end, True))
+    gallery.index_files.sweep(gallery.latest().manifest)  # a killed build leaves a draft
     build_indexes(gallery, method, backend, rebuild=True)
     gallery.state.write("options", method.name, settings.method_options)
     for path in set(gallery.index_files.files()) - set(index_paths(gallery, method)):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuiris.core.errors import GalleryError
+from gpuiris.core.replacement import drafts_of
 from gpuiris.formats.tables import status_path
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.job_step import RunningStep, running_step
@@ -24,7 +25,7 @@ from gpuiris.gallery.store import fingerprint
 KIND = "job"  # of state
 READ_FILES = ("labels", "table", "marks")  # the keywords that name a step's input files
 CHANGING = ("admit", "decide", "enroll", "relabel", "remove")
-WRITES_AFTER_CHANGE = ("output", "scrub", "scrub_all")  # a step with one of these keywords does
+WRITES_AFTER_CHANGE = ("output", "scrub", "scrub_all")  # keywords that give a step more to do
 RESUMING = ("dedup", "identify")
 
 
@@ -213,5 +214,7 @@ class JobProgress:
 
 
 def _is_begun(output: Path) -> bool:
-    """`identify` writes its checkpoint and its statuses first, beside the hits."""
-    return any(map(Path.exists, (output, Path(f"{output}.checkpoint"), status_path(output))))
+    """`identify` writes its checkpoint, drafts and statuses first, beside the hits."""
+    output = output.resolve()
+    beside = (Path(f"{output}.checkpoint"), drafts_of(output), status_path(output))
+    return any(path.exists() for path in (output, *beside))

@@ -22,7 +22,7 @@ from gpuiris.api.job_progress import JobProgress, JobStep
 from gpuiris.api.log import log
 from gpuiris.api.recluster import recluster
 from gpuiris.api.relabel import relabel
-from gpuiris.api.remove import remove
+from gpuiris.api.remove import finish_remove, parse_date, remove
 from gpuiris.api.repair import repair
 from gpuiris.api.show import show
 from gpuiris.api.verify import verify
@@ -97,6 +97,8 @@ def _call(step: dict[str, Any], folder: Path) -> JobStep:
         require_choice("eyes", step["eyes"], EYE_RULES)
     if command == "remove" and not step.keys() & {*WHOM_TO_REMOVE, "scrub", "scrub_all"}:
         raise InputError(f"remove needs one of: {', '.join(WHOM_TO_REMOVE)}.")
+    if "held_before" in step:
+        parse_date(step["held_before"])
     _resolve_paths(step, folder)
     arguments = []
     for name, parameter in inspect.signature(VERBS[command]).parameters.items():
@@ -108,7 +110,7 @@ def _call(step: dict[str, Any], folder: Path) -> JobStep:
 
 
 def _path(text: str, folder: Path) -> Path:
-    if not text or "\0" in text:
+    if "\0" in text:
         raise InputError(f"{text!r} is not a path.")
     try:
         return folder / Path(text).expanduser()
@@ -169,8 +171,11 @@ def run_steps(job: PathLike, variables: Mapping[str, str]) -> Iterator[tuple[str
         if progress.is_finished(number):
             notices.info(f"Step {number + 1}, {step.command}, was finished before.")
         else:
+            # Whoever has taken an erased person's name since must not be erased in their turn.
+            only_scrubs = step.command == "remove" and progress.is_committed(number)
+            verb = finish_remove if only_scrubs else VERBS[step.command]
             with progress.running(number) as keywords:
-                result = VERBS[step.command](*step.arguments, **keywords)
+                result = verb(*step.arguments, **keywords)
         yield step.command, result
     progress.close()
 

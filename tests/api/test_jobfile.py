@@ -3,14 +3,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import people
+from applicants import admit, application, enrol_population
+from helpers import killed, people, write_marks
 
 import gpuiris
-from gpuiris.core.errors import InputError
+from gpuiris.core.errors import BusyError, InputError, OutputError
+from gpuiris.gallery.writer import writing
 
-pytestmark = pytest.mark.usefixtures("small_calibration")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning"),
+    pytest.mark.usefixtures("small_calibration"),
+]
 
 ENROL = '[[step]]\ncommand = "enroll"\ngallery = "g"\ninputs = "t.npz"\n'
+REMOVE = '[[step]]\ncommand = "remove"\ngallery = "g"\n'
+FAILING = '[[step]]\ncommand = "relabel"\ngallery = "g"\ntable = "fix.csv"\n'
 DEDUP = '[[step]]\ncommand = "dedup"\ngallery = "g"\n'
 
 
@@ -41,6 +48,10 @@ def test_a_job_as_an_editor_on_windows_saves_it():
         (DEDUP + 'output = "r"\neyes = "three"', "eyes must be one of"),
         (DEDUP + 'output = "${day}"', "pass --var day=VALUE"),
         (DEDUP + "output = r", "is not TOML"),
+        (DEDUP + 'output = "a\\u0000"', "is not a path"),
+        (DEDUP + 'output = "~nobody-at-all/r"', "names no user's home"),
+        (REMOVE, "remove needs one of"),
+        (REMOVE + 'held_before = "last week"', "takes a date"),
         ('[[step]]\ncommand = "erase"', "command must be one of"),
     ],
 )
@@ -54,9 +65,9 @@ def test_every_step_is_checked_before_the_first_runs(step, message):
 def test_a_job_runs_again_after_a_failed_step():
     steps = [
         ENROL,
-        '[[step]]\ncommand = "remove"\ngallery = "g"\nsubject = "s0-000001"\n',
+        REMOVE + 'subject = "s0-000001"\n',
         DEDUP + 'output = "r"\nthreshold = 0.3\n',
-        '[[step]]\ncommand = "relabel"\ngallery = "g"\ntable = "fix.csv"\n',
+        FAILING,
         '[[step]]\ncommand = "verify"\ngallery = "g"\nsubject = "x"\ninputs = "one.npz"\n',
     ]
     Path("job.toml").write_text("".join(steps))
@@ -66,7 +77,8 @@ def test_a_job_runs_again_after_a_failed_step():
         with pytest.raises(InputError, match="no record 'nobody'"):
             gpuiris.run("job.toml")
     Path("fix.csv").write_text("id,subject\ns0-000000-L1,x\n")
-    *skipped, relabelled, verified = gpuiris.run("job.toml")
+    shutil.rmtree("g/index")
+    *skipped, relabelled, verified = gpuiris.run(Path("job.toml").absolute())
     assert skipped == [None] * 3 and relabelled == 1 and verified
     with pytest.raises(InputError, match="is already in"):  # a finished job leaves no note
         gpuiris.run("job.toml")
@@ -89,3 +101,87 @@ def test_an_interrupted_search_is_resumed_and_new_input_is_not_skipped(monkeypat
     shutil.copytree("interrupted", "g")
     np.savez("t.npz", **people(10, seed=1))
     assert gpuiris.run("job.toml")[0].templates == 50
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("step = []", "a job needs steps"),
+        ("a = " + "[" * 5000, "nested too deeply"),
+        ("a" + ".a" * 400_000 + " = 1", "nested too deeply"),
+    ],
+    ids=["no steps", "nested lists", "nested keys"],
+)
+def test_files_that_are_no_job(text, message):
+    Path("job.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        gpuiris.run("job.toml")
+
+
+def test_another_writers_change_is_not_taken_for_the_steps():
+    gpuiris.enroll("g", people(20, seed=1))
+    Path("job.toml").write_text(ENROL)
+    with writing(Path("g")), pytest.raises(BusyError):
+        gpuiris.run("job.toml")
+    gpuiris.enroll("g", people(10, seed=2))
+    assert gpuiris.run("job.toml")[0].templates == 70
+
+
+def test_a_job_is_killed_while_it_creates_its_gallery():
+    Path("job.toml").write_text(ENROL + '[[step]]\ncommand = "info"\ngallery = "g"\n')
+    gpuiris.run("job.toml")  # so that no child has to import anything
+    skipped = set()
+    for moment in range(0, 1000, 9):
+        shutil.rmtree("g")
+        if not killed(lambda: gpuiris.run("job.toml"), moment):
+            break
+        skipped.add(gpuiris.run("job.toml")[0] is None)
+        assert len(gpuiris.Gallery("g")) == 40 and not list(Path("g/state").iterdir())
+    assert skipped == {False, True}
+
+
+def test_a_change_that_a_restore_has_undone_is_made_again():
+    gpuiris.enroll("g", people(20, seed=1))
+    shutil.copytree("g", "backup")
+    Path("job.toml").write_text(ENROL + FAILING)
+    with pytest.raises((OSError, InputError)):
+        gpuiris.run("job.toml")
+    shutil.move("g/state", "backup")
+    shutil.rmtree("g")
+    shutil.move("backup", "g")
+    Path("fix.csv").write_text("id,subject\ns0-000000-L1,x\n")
+    assert gpuiris.run("job.toml")[0].templates == 60
+
+
+def test_an_output_that_the_job_never_began_is_not_its_own():
+    gpuiris.enroll("g", "t.npz")
+    Path("job.toml").write_text(DEDUP + 'output = "r"\nsince = "earlier"\n')
+    with pytest.raises(InputError, match="not a finished run"):
+        gpuiris.run("job.toml")
+    gpuiris.dedup("g", "r", threshold=0.3)
+    with pytest.raises(OutputError, match="holds a run"):
+        gpuiris.run("job.toml")
+
+
+@pytest.mark.parametrize("date", ["2999-01-31", "2999-01-31T08:00:00+01:00", '"2999-01-31"'])
+def test_held_applicants_are_removed_by_a_date(date):
+    enrol_population()
+    admit(application("DAN", 6))
+    Path("job.toml").write_text(f"{REMOVE}held_before = 2001-01-31\n{REMOVE}held_before = {date}\n")
+    assert gpuiris.run("job.toml") == [0, 2]
+
+
+def test_a_scrub_that_rewrites_an_earlier_steps_input_does_not_undo_the_jobs_progress():
+    gpuiris.enroll("g", "t.npz")
+    gpuiris.dedup("g", "r", threshold=0.3)
+    write_marks(
+        "r/marks.csv", ("s0-000001", "s0-000002", "same"), ("s0-000003", "s0-000004", "same")
+    )
+    decide = '[[step]]\ncommand = "decide"\ngallery = "g"\nmarks = "r/marks.csv"\n'
+    Path("job.toml").write_text(decide + REMOVE + 'subject = "s0-000001"\nscrub = "r"\n' + FAILING)
+    with pytest.raises((OSError, InputError)):
+        gpuiris.run("job.toml")
+    Path("fix.csv").write_text("id,subject\ns0-000000-L1,x\n")
+    gpuiris.run("job.toml")
+    commands = [entry["command"] for entry in gpuiris.log("g")]
+    assert commands == ["enroll", "decide", "remove", "relabel"]
