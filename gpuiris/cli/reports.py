@@ -79,7 +79,8 @@ def removal(count: int) -> None:
 
 
 def repair(result: Repair) -> None:
-    outcome = "Rebuilt the manifest" if result.changed else "Nothing needed repair"
+    outcome = "Deleted damaged side files" if result.changed else "Nothing needed repair"
+    outcome = "Rebuilt the manifest" if result.rebuilt else outcome
     lost = f" {result.lost:,} records are lost." if result.lost else ""
     print(f"{outcome}; the gallery holds {result.templates:,} templates.{lost}")
     for cause in result.causes:

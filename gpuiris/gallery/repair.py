@@ -42,15 +42,17 @@ from gpuiris.gallery.survey import Losses, Survey, listed
 
 @dataclass(frozen=True)
 class Repair:
-    """`changed` is false if nothing was wrong. The rest is what was given up, and its `causes`.
+    """`changed` is false if nothing was wrong, and `rebuilt` is false if only side files were.
 
-    `lost` counts enrolled records, and `lost_ids` names those whose ids could be read.
-    `unlabelled` names the records that are kept without their subject or eye.
+    The rest is what was given up, and its `causes`. `lost` counts enrolled records, and `lost_ids`
+    names those whose ids could be read. `unlabelled` names the records that are kept without their
+    subject or eye.
     """
 
     changed: bool
     templates: int
     lost: int = 0
+    rebuilt: bool = False
     lost_ids: list[str] = field(default_factory=list)
     unlabelled: list[str] = field(default_factory=list)
     lost_applicants: list[str] = field(default_factory=list)
@@ -196,8 +198,8 @@ def _refusal(folder: Path, losses: Losses) -> GalleryError:
     return GalleryError(
         f"{folder} cannot be repaired without loss.\n"
         + "".join(f"  {line}\n" for line in lines)
-        + "Restore those files from a backup and repair again. If there is no copy, "
-        "--drop-missing gives up what they held and saves all the rest. Nothing was changed."
+        + "Restore the files from a backup and repair again. If there is no copy, "
+        "--drop-missing gives up what is lost and saves all the rest. Nothing was changed."
     )
 
 
@@ -238,6 +240,7 @@ def _repair(folder: Path, drop_missing: bool) -> Repair:
         changed=not sound or bool(side_files),
         templates=manifest.live,
         lost=losses.enrolled,
+        rebuilt=not sound,
         lost_ids=losses.ids,
         unlabelled=losses.unlabelled,
         lost_applicants=list(dict.fromkeys(losses.applicants)),

@@ -100,7 +100,8 @@ class Survey:
             losses.causes.append(
                 f"The gallery had come to generation {self.newest}, but there is no manifest or "
                 f"journal after generation {self.known.generation}. So nothing says whether the "
-                "files of applications, marks and erased captures that are here are the latest."
+                "files of applications, marks and erased captures that are here are the latest; "
+                "--drop-missing takes them for that."
             )
 
     def _read_files(self) -> list[tuple[Journal, Manifest]]:

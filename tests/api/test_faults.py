@@ -79,7 +79,7 @@ def test_a_killed_writer_leaves_the_old_gallery_or_the_new(change, here, small_s
             assert on_disk == (seen[-1] == old)
         if seen[-1] == old:
             CHANGES[change]()
-        elif change == "index":
+        if change == "index":
             gpuiris.enroll("g", ARRAYS["codes"][:0])  # any writer clears the drafts of indexes
         assert state("g") == new and not list(Path("g").rglob("*.partial"))
         assert len(list(Path("g").glob("segment-*"))) == gpuiris.info("g")["segments"]

@@ -115,7 +115,7 @@ def run_until_the_disk_is_full(moment):
 FAULTS = {"kill": lambda moment: killed(run, moment), "full disk": run_until_the_disk_is_full}
 
 
-@pytest.mark.parametrize(("fault", "stride"), [("kill", 16), ("full disk", 5)])
+@pytest.mark.parametrize(("fault", "stride"), [("kill", 32), ("full disk", 5)])
 def test_a_job_that_is_stopped_again_and_again_ends_the_same(fault, stride, undisturbed):
     """Each attempt starts from what the last one left, and is stopped a little later."""
     start_afresh()

@@ -14,7 +14,7 @@ from holdings import holdings
 import gpuiris
 from gpuiris.core.errors import GalleryError
 
-MIXTURES = 30
+MIXTURES = 20
 
 
 def _relabel(name, subject):

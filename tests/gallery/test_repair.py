@@ -193,7 +193,8 @@ def test_a_replaced_record_does_not_come_back_beside_its_successor(gallery, monk
 def test_a_damaged_index_is_deleted_and_damaged_state_only_on_request(gallery):
     gpuiris.index("g", "bloom", threshold=0.3, options={"height": 6})
     min(Path("g/index").glob("bloom-*")).write_bytes(b"")
-    assert gpuiris.repair("g").changed and enrolled()
+    repaired = gpuiris.repair("g")
+    assert repaired.changed and not repaired.rebuilt and enrolled()
     next(Path("g/state").glob("options-*")).write_text("{}")
     with pytest.raises(GalleryError, match="state/options"):
         gpuiris.repair("g")
