@@ -8,6 +8,7 @@ import numpy as np
 from gpuiris.core.progress import track
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks
+from gpuiris.gallery import Gallery
 from gpuiris.search.checkpoint import Checkpoint
 from gpuiris.search.coverage import replace_pairs
 from gpuiris.search.presentations import Presenter, signed_ways, with_ways
@@ -42,19 +43,29 @@ def _save(checkpoint: Checkpoint, searched: range, found: Hits) -> None:
     checkpoint.set_record({**checkpoint.record, "evasion_done": searched.stop})
 
 
+def _end_of_segment(gallery: Gallery, records: slice) -> int:
+    """Of the last that holds any of these records. Only matches with earlier records count, so
+    no later segment is searched."""
+    size = gallery.manifest.segment_rows
+    return min(gallery.end, int(-(-records.stop // size) * size))
+
+
 def search_evasion(setup: Setup, runner: Runner, checkpoint: Checkpoint) -> None:
     """Add to a finished de-duplication the pairs whose later record matches in another way than
     upright. The record's `evasion_done` says how many records have been searched so."""
     gallery, presenter = setup.gallery, Presenter(checkpoint.record["mirror"])
     start = checkpoint.record["evasion_done"]
-    pairs = (gallery.end - start) * (len(presenter.ways) - 1) * gallery.end
-    found, last_save = [], time.monotonic()
+    parts = chunks(gallery.end, RECORDS_AT_ONCE, start)
+    met = sum((part.stop - part.start) * _end_of_segment(gallery, part) for part in parts)
+    pairs = met * (len(presenter.ways) - 1)
+    stricter, found, last_save = for_other_ways(setup, presenter), [], time.monotonic()
     with track("Searching other presentations", pairs, "pairs") as advance:
-        for chunk in chunks(gallery.end, RECORDS_AT_ONCE, start):
+        for chunk in parts:
             numbers = np.arange(chunk.start, chunk.stop)
             records = gallery.templates(numbers).hiding(np.isin(numbers, checkpoint.set_aside))
             probes = presenter.in_ways(records, first_way=1)
-            hits = find_hits(for_other_ways(setup, presenter), probes, runner, advance)
+            before = _end_of_segment(gallery, chunk)
+            hits = find_hits(stricter, probes, runner, advance, before=before)
             way, row = np.divmod(hits.probe, len(numbers))
             hits = with_ways(replace(hits, probe=numbers[row]), way + 1)
             found.append(hits[hits.gallery < hits.probe].swapped())

@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 
 from gpuiris.backends.installation import visible_gpus
-from gpuiris.backends.protocol import Capacity
+from gpuiris.backends.protocol import NO_STOP, Capacity
 from gpuiris.core.errors import ClusterError
 from gpuiris.core.limits import check_hit_count
 from gpuiris.core.progress import log
@@ -167,11 +168,13 @@ def find_hits(
     runner: Runner | None = None,
     advance: Callable[[int], None] = lambda pairs: None,
     as_a_check: bool = False,
+    before: int = NO_STOP,
 ) -> Hits:
-    """The probes' hits, ranked, in memory and with no checkpoint. `as_a_check` is `Workload`'s."""
+    """The probes' hits, ranked, in memory and with no checkpoint. `as_a_check` is `Workload`'s,
+    and `before` is `ProbeRange`'s."""
     setup = setup.for_search(Workload(len(probes), setup.gallery.end, as_a_check=as_a_check))
     batches = ranges_of_probes(setup.gallery, probes, setup.goal.top)
-    return _all_hits(setup, batches, runner, advance)
+    return _all_hits(setup, [replace(batch, before=before) for batch in batches], runner, advance)
 
 
 def find_pairs(

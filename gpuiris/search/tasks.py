@@ -49,6 +49,7 @@ class ProbeRange:
     Without `probes`, they are the gallery's own records of those enrolment numbers, and each
     meets only the records enrolled before it. The records in `set_aside` do not search, though
     later records are searched against them. `source` is all the probes that `probes` is cut from.
+    With `probes`, the records from the enrolment number `before` on need not be searched.
 
     Only a runner sets the last two fields. A range with `chosen` holds just the probes of those
     numbers, and is searched exhaustively whatever the method. A range with `unindexed_apart`
@@ -60,6 +61,7 @@ class ProbeRange:
     probes: Templates | None = None
     set_aside: tuple[int, ...] = ()
     source: Templates | None = None
+    before: int = NO_STOP
     chosen: Array | None = None
     unindexed_apart: bool = False
 
@@ -115,7 +117,7 @@ class ProbeRange:
         min_keys = goal.min_keys(len(self))
         if self.probes is not None:
             return Request(
-                self.probes, goal.scoring, min_keys, np.full(len(self), NO_STOP), goal.top
+                self.probes, goal.scoring, min_keys, np.full(len(self), self.before), goal.top
             )
         origin = None
         places = self.stored_rows(gallery) if self.chosen is None else []
@@ -136,16 +138,15 @@ class ProbeRange:
 
     def pairs(self, gallery: Gallery) -> int:
         if self.probes is not None:
-            return len(self) * gallery.end
+            return len(self) * min(gallery.end, self.before)
         return (self.start + self.stop - 1) * len(self) // 2
 
     def segments(self, gallery: Gallery) -> range:
         """The segments that the probes meet, rounded up to a whole block."""
         every = range(len(gallery.manifest.segments))
-        if self.probes is not None:
-            return every
+        stop = self.stop if self.probes is None else self.before
         block_rows = BLOCK_SEGMENTS * gallery.manifest.segment_rows
-        return every[: -(-self.stop // block_rows) * BLOCK_SEGMENTS]
+        return every[: -(-stop // block_rows) * BLOCK_SEGMENTS]
 
 
 def ranges_of_probes(

@@ -8,6 +8,7 @@ from helpers import part, people, rows_of, tables
 
 import gpuiris
 from gpuiris.core.templates import Templates
+from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.signals.mirrors import SYNTHETIC, mirrored
 
 pytestmark = pytest.mark.usefixtures("small_calibration")
@@ -51,6 +52,23 @@ def test_turned_and_mirrored_eyes_are_found_in_full_and_nightly_runs(here):
     threshold = gpuiris.dedup("backup", "restored", since="night").summary["threshold"]
     fresh = gpuiris.dedup("backup", "fresh", evasion=True, threshold=threshold)
     assert len(found(fresh)) == 3 and tables("restored") == tables("fresh")
+
+
+def test_a_record_is_presented_to_no_later_segment(here, small_segments, monkeypatch):
+    met, queue = [], Exhaustive.queue
+
+    def noting(method, batch, blocks):
+        if not batch.enrolled:
+            met.append(int(batch.rows_met(blocks).max()))
+        return queue(method, batch, blocks)
+
+    gpuiris.enroll("g", FIRST, presented(3, False, 128), allow_mismatch=True)
+    gpuiris.enroll("g", people(200, seed=1, **SIZE), presented(4, True, 0), allow_mismatch=True)
+    gpuiris.dedup("g", "plain")
+    monkeypatch.setattr("gpuiris.search.evasion.RECORDS_AT_ONCE", 256)
+    monkeypatch.setattr(Exhaustive, "queue", noting)
+    assert list(found(gpuiris.dedup("g", since="plain", evasion=True))) == ["evader 3", "evader 4"]
+    assert set(met) == {256, 304}
 
 
 def test_a_runs_tables_outlast_its_folder(here):
