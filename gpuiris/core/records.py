@@ -122,11 +122,27 @@ def first_repeat(ordered: Array) -> bytes | None:
     return bytes(repeats[0]) if len(repeats) else None
 
 
+def _buckets(labels: Array, width: int) -> Array:
+    """A 16-bit hash of each label's first `width` bytes, a multiple of eight."""
+    words = labels.astype(f"S{width}").view(np.uint64).reshape(len(labels), width // 8)
+    hashes = np.zeros(len(labels), np.uint64)
+    for word in words.T:
+        hashes = (hashes ^ word) * np.uint64(0x9E3779B97F4A7C15)
+    return (hashes >> 48).view(np.int64)
+
+
 def among(labels: Array, ordered: Array) -> Array:
     """Which of `labels` are in the sorted array `ordered`."""
     if not len(ordered):
         return np.zeros(len(labels), bool)
+    found = np.ones(len(labels), bool)
+    if len(ordered) < len(labels) // 4:
+        # Comparing strings is slow, and a hash rules out most of the labels.
+        width, wanted = -(-labels.itemsize // 8) * 8, np.zeros(1 << 16, bool)
+        wanted[_buckets(ordered, width)] = True
+        found = wanted[_buckets(labels, width)]
+    possible = labels[found]
     # Searching with wider strings would copy all of `ordered`.
-    indexes = np.searchsorted(ordered, labels.astype(ordered.dtype))
-    found: Array = ordered[np.minimum(indexes, len(ordered) - 1)] == labels
+    indexes = np.searchsorted(ordered, possible.astype(ordered.dtype))
+    found[found] = ordered[np.minimum(indexes, len(ordered) - 1)] == possible
     return found

@@ -15,6 +15,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from fractions import Fraction
+from functools import lru_cache
 
 import numpy as np
 
@@ -64,6 +65,7 @@ class Scoring:
         score: Array = 0.5 - (0.5 - distance) * np.sqrt(valid / self.geometry.bits)
         return score
 
+    @lru_cache(maxsize=64)  # noqa: B019 - a Scoring is a few numbers
     def min_key(self, threshold: float) -> int:
         """The least rank key of a pair whose score is at most `threshold`, read as a decimal."""
         margin = 1 - 2 * Fraction(str(float(threshold)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +21,7 @@ MAX_BITS = 1 << 20
 
 def count_bits(packed: Array) -> Array:
     """Set bits in each item along the first axis of a uint8 array, as int32."""
-    flat = np.ascontiguousarray(packed).reshape(len(packed), int(np.prod(packed.shape[1:])))
+    flat = np.ascontiguousarray(packed).reshape(len(packed), math.prod(packed.shape[1:]))
     if flat.shape[1] % 8 == 0:
         flat = flat.view(np.uint64)
     counts: Array = np.bitwise_count(flat).sum(axis=1, dtype=np.int32)

@@ -56,8 +56,8 @@ class StoredFile:
                     self.origin = json.loads(file.attrs.get("origin", "null"))
                     self.digest: str = file.attrs["digest"].decode()
                     names = list(file[CHECKSUMS])
-                    self.arrays = {name: _located(file[name]) for name in names}
-                    self.checksums = {name: _located(file[CHECKSUMS + name]) for name in names}
+                    self.arrays = {name: _located(file, name) for name in names}
+                    self.checksums = {name: _located(file, CHECKSUMS + name) for name in names}
             except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
                 os.pread(stream.fileno(), 1, 0)  # if the storage is at fault, this says so
                 raise self.damaged(str(error)) from error
@@ -111,9 +111,10 @@ def _identity(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _located(dataset: h5py.Dataset) -> Dataset:
-    offset = dataset.id.get_offset() if dataset.size else 0
-    return Dataset(offset, dataset.shape, dataset.dtype.str)
+def _located(file: h5py.File, name: str) -> Dataset:
+    dataset = h5py.h5d.open(file.id, name.encode())  # far quicker than `file[name]`
+    shape = dataset.shape
+    return Dataset(dataset.get_offset() if all(shape) else 0, shape, dataset.dtype.str)
 
 
 class OpenFile(Store):
