@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from gpuiris.core.progress import track
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates
 from gpuiris.gallery import Segment
+from gpuiris.gallery.store import checksum
 from gpuiris.methods.base import ProbeBatch
 from gpuiris.methods.exhaustive import Exhaustive
 from gpuiris.methods.planted import BAND, plant
@@ -30,10 +32,13 @@ def wilson_interval(successes: int, trials: int) -> list[float]:
     """The 95% interval of a rate."""
     if not trials:
         return [0.0, 1.0]
-    from scipy.stats import binomtest
-
-    interval = binomtest(int(successes), int(trials)).proportion_ci(method="wilson")
-    return [float(interval.low), float(interval.high)]
+    # SciPy has this, but importing its statistics takes longer than a small search.
+    z = NormalDist().inv_cdf(0.975)
+    centre, scale = successes + z**2 / 2, trials + z**2
+    reach = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4)
+    low = (centre - reach) / scale if successes else 0.0
+    high = (centre + reach) / scale if successes < trials else 1.0
+    return [float(low), float(high)]
 
 
 def _estimate(planted: int, missed: int) -> dict[str, Any]:
@@ -63,24 +68,32 @@ def _count_found(
     return int((found.gallery == originals[found.probe]).sum())
 
 
-def _plant_and_search(setup: Setup) -> dict[str, Any]:
-    goal, gallery = replace(setup.goal, top=None), setup.gallery
-    planted = missed = 0
-    # The oldest and the newest records, with seeds that tuning does not use.
-    for seed, position in ((100, 0), (101, len(gallery.manifest.segments) - 1)):
-        segment = gallery.segment(position)
-        rows = min(len(segment), PLANTED_ROWS)
-        live = np.flatnonzero(segment.valid_bits[:rows])
-        if not len(live):
-            continue
-        originals = np.random.default_rng(seed).choice(live, batch_size(gallery))
-        mates, hits = plant(segment.templates(originals)[originals], setup.backend, goal, seed)
-        if not len(hits):
-            continue
-        sought = mates[hits.gallery], segment.first + originals[hits.probe]
-        planted += len(hits)
-        missed += len(hits) - _count_found(setup, segment, rows, *sought)
-    return _estimate(planted, missed)
+def _plant_and_search(setup: Setup, position: int, seed: int) -> tuple[int, int]:
+    """How many mates are planted in the segment at `position`, and how many are missed."""
+    goal, segment = replace(setup.goal, top=None), setup.gallery.segment(position)
+    rows = min(len(segment), PLANTED_ROWS)
+    live = np.flatnonzero(segment.valid_bits[:rows])
+    if not len(live):
+        return 0, 0
+    originals = np.random.default_rng(seed).choice(live, batch_size(setup.gallery))
+    mates, hits = plant(segment.templates(originals)[originals], setup.backend, goal, seed)
+    if not len(hits):
+        return 0, 0
+    sought = mates[hits.gallery], segment.first + originals[hits.probe]
+    return len(hits), len(hits) - _count_found(setup, segment, rows, *sought)
+
+
+def _remembered_counts(setup: Setup, position: int, seed: int) -> list[int]:
+    """As `_plant_and_search`. Once a segment has `PLANTED_ROWS`, its counts outlast appends."""
+    gallery, method, goal = setup.gallery, setup.method, setup.goal
+    valid_bits = gallery.segment(position).valid_bits[:PLANTED_ROWS]  # a removal changes these
+    part = gallery.settled() if len(valid_bits) == PLANTED_ROWS else gallery
+    search = (method.name, asdict(method), asdict(goal.scoring), goal.threshold)
+    key = (search, position, seed, checksum(valid_bits))
+    counts: list[int] = part.remembered(
+        "misses", key, lambda: _plant_and_search(setup, position, seed)
+    )
+    return counts
 
 
 def estimate_misses(setup: Setup, canaries: CanaryCount) -> dict[str, Any]:
@@ -91,16 +104,10 @@ def estimate_misses(setup: Setup, canaries: CanaryCount) -> dict[str, Any]:
     # The sieve sifts its canaries with the sizes of a small search, which are not the run's.
     if canaries.planted >= ENOUGH_CANARIES and not setup.method.sifts:
         return _estimate(canaries.planted, canaries.missed)
-    key = (
-        setup.method.name,
-        asdict(setup.method),
-        asdict(setup.goal.scoring),
-        setup.goal.threshold,
-    )
-    estimate: dict[str, Any] = setup.gallery.remembered(
-        "misses", key, lambda: _plant_and_search(setup)
-    )
-    return estimate
+    # The oldest and the newest records, with seeds that tuning does not use.
+    last = len(setup.gallery.manifest.segments) - 1
+    counts = [_remembered_counts(setup, 0, 100), _remembered_counts(setup, last, 101)]
+    return _estimate(*map(sum, zip(*counts, strict=True)))
 
 
 def inherited_misses(

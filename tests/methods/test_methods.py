@@ -21,7 +21,7 @@ from gpuiris.core.templates import Geometry, Templates
 from gpuiris.methods.base import Goal
 from gpuiris.methods.cascade import Cascade, rule
 from gpuiris.methods.planted import plant
-from gpuiris.search.recall import audited_rows, wilson_interval
+from gpuiris.search.recall import _plant_and_search, audited_rows, wilson_interval
 from gpuiris.search.runners import find_hits, find_pairs
 from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import ProbeRange, search_segments
@@ -166,6 +166,29 @@ def test_sizes_can_be_pinned_and_come_back_from_a_record(standard):
     assert Cascade.restore({"recall": 0.999, "cells": 0}, *arguments).exact
     with pytest.raises(InputError, match="multiple of 256"):
         Cascade.fit(*arguments, {"bits": 1000})
+
+
+def test_the_miss_estimate_outlasts_appends_and_not_removals(here, small_segments, monkeypatch):
+    planted = []
+
+    def noting(setup, position, seed):
+        planted.append(position)
+        return _plant_and_search(setup, position, seed)
+
+    def estimate():
+        found = gpuiris.identify("g", people(2, visit=1), method="bloom", threshold=0.3)
+        return found.summary["estimated_misses"]
+
+    monkeypatch.setattr("gpuiris.search.recall.PLANTED_ROWS", 64)
+    monkeypatch.setattr("gpuiris.search.recall._plant_and_search", noting)
+    arrays = people(330)
+    gpuiris.enroll("g", arrays)
+    first = estimate()
+    gpuiris.enroll("g", people(10, seed=1))
+    assert estimate() == first and first["mates"] and planted == [0, 1]
+    gpuiris.remove("g", arrays["ids"][260])
+    estimate()
+    assert planted == [0, 1, 1]
 
 
 def test_the_recall_setting_and_the_estimates_tell_the_truth(here):
