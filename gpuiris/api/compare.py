@@ -54,6 +54,8 @@ def _as_the_run_judged(
         if settings.first_conflict(kept) or settings.given & {"threshold", "fpir"}:
             raise InputError("--run sets the scoring and the threshold. Leave those options out.")
         return settings.inheriting(kept), record["threshold"]["value"]
+    if settings.threshold is not None:
+        return settings, float(settings.threshold)
     if not settings.given & {"threshold", "fpir"} and (
         latest := last_run_threshold(gallery, settings.scoring(gallery.geometry))
     ):

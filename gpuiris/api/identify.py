@@ -32,15 +32,18 @@ from gpuiris.linkage.evidence.probes import (
     status_table,
     unsearched_flags,
 )
-from gpuiris.linkage.evidence.status import status_counts
+from gpuiris.linkage.evidence.status import Seen, status_counts
 from gpuiris.methods.base import Goal
 from gpuiris.search.checkpoint import Checkpoint
+from gpuiris.search.crowds import looks_for_crowds
 from gpuiris.search.driver import search_for_probes
 from gpuiris.search.inversion import refuse_inverted
 from gpuiris.search.probes import Probes
+from gpuiris.search.quality import Quality
 from gpuiris.search.runners import running
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, opened
+from gpuiris.search.threshold import Threshold
 
 MAX_TOP = 1_000_000
 WRITTEN_ROWS = 1 << 18  # at a time
@@ -126,7 +129,10 @@ def _start_or_resume(
                 "Give the same, or --overwrite."
             )
         return Setup.restore(gallery, record, settings, top), files.checkpoint
-    setup = Setup.make(gallery, settings, top)
+    # Crowds are told from chance by the calibration, so a large search always has one.
+    is_large = looks_for_crowds(gallery, len(probes) * len(gallery))
+    threshold = None if is_large else Threshold.given(gallery, settings)
+    setup = Setup.make(gallery, settings, top, threshold)
     if files:
         make_folder(files.state.parent)
         Checkpoint.clear(files.state)
@@ -142,11 +148,13 @@ def _search(
         setup, hits = found.setup, found.hits
         if intake.sign_is_unknown:
             refuse_inverted(setup, runner, probes.templates, hits)
-        doubts = doubts_of_hits(setup, runner, probes, hits)
+        quality = Quality.of(probes.templates, setup.gallery, setup.goal)
+        doubts = doubts_of_hits(setup, runner, probes, quality, hits)
     gallery_labels, matching = setup.gallery.labels(hits.gallery), setup.goal.matches(hits)
     subjects = probes.labels.subjects[hits.probe]
     same_subject = (subjects != b"") & (subjects == gallery_labels.subjects)
-    seen = unsearched_flags(setup, probes.templates, found.set_aside)
+    seen = unsearched_flags(setup, probes.templates, quality)
+    seen[found.set_aside] |= np.uint8(Seen.SET_ASIDE)
     add_matches(seen, hits.probe[matching], same_subject[matching], doubts[matching])
     status = status_table(probes.labels, seen, faults_of(intake, probes.labels))
     counts = {

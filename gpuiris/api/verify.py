@@ -23,8 +23,10 @@ from gpuiris.linkage.evidence.probes import (
 )
 from gpuiris.linkage.evidence.status import FairChance
 from gpuiris.search.probes import Probes
+from gpuiris.search.quality import Quality
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, opened
+from gpuiris.search.threshold import Threshold
 
 MAX_CAPTURES = 100
 
@@ -80,7 +82,8 @@ def verify(
     probes = Probes.read(intake)
     if len(set(probes.labels.subjects.tolist()) - {b""}) > 1:
         raise InputError("The input has several subjects. Give one person's, or use `identify`.")
-    return _verified(Setup.make(snapshot, settings), numbers, probes, intake)
+    setup = Setup.make(snapshot, settings, threshold=Threshold.given(snapshot, settings))
+    return _verified(setup, numbers, probes, intake)
 
 
 def _verified(setup: Setup, numbers: Array, probes: Probes, intake: Intake) -> Verification:
@@ -90,7 +93,8 @@ def _verified(setup: Setup, numbers: Array, probes: Probes, intake: Intake) -> V
     hits = setup.backend.score_pairs(probes.templates, enrolled, every_pair, goal.scoring, min_keys)
     hits = hits.renumbered(gallery=numbers)
     hits = hits[np.argsort(-hits.rank_key(goal.scoring), kind="stable")]
-    doubts, matching = doubts_of_hits(setup, None, probes, hits), goal.matches(hits)
+    quality = Quality.of(probes.templates, gallery, goal)
+    doubts, matching = doubts_of_hits(setup, None, probes, quality, hits), goal.matches(hits)
     pairs = Table(
         probe_id=probes.labels.ids[hits.probe],
         gallery_id=gallery.ids(hits.gallery),
@@ -98,7 +102,7 @@ def _verified(setup: Setup, numbers: Array, probes: Probes, intake: Intake) -> V
         match=matching,
         doubt=DOUBTS[doubts],
     )
-    flags = unsearched_flags(setup, probes.templates, np.zeros(len(probes), bool))
+    flags = unsearched_flags(setup, probes.templates, quality)
     faults = faults_of(intake, probes.labels)
     captures = status_table(probes.labels, flags, faults)
     if (matching & (doubts == 0)).any():

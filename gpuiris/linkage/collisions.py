@@ -20,8 +20,7 @@ from gpuiris.core.subject_names import loose_spellings
 from gpuiris.core.templates import Array, Templates, chunks, index_in_run
 from gpuiris.gallery import Gallery
 from gpuiris.methods.base import Goal
-from gpuiris.search.artefacts import Grader
-from gpuiris.search.noise import too_noisy
+from gpuiris.search.quality import Quality
 from gpuiris.search.redundancy import typical_sample
 
 TESTED_SUBJECTS, TESTED_RECORDS = 100, 4  # the records of each subject, from each input
@@ -72,8 +71,8 @@ class _SubjectCaptures:
 
     def usable(self, templates: Templates) -> Array:
         goal = Goal(self._scoring, USABLE_THRESHOLD)
-        spoilt = too_noisy(self._gallery, goal, templates)
-        spoilt |= Grader(self._gallery, goal).is_extreme(templates)
+        quality = Quality.of(templates, self._gallery, goal)
+        spoilt = quality.noisy | quality.no_texture
         return np.asarray((templates.valid_bits >= self._least_bits) & ~spoilt)
 
     def compare(self, first: Templates, second: Templates, pairs: Array) -> tuple[Array, Array]:

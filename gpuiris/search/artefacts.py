@@ -140,21 +140,33 @@ class Grader:
         values = np.concatenate(parallel(lambda part: redundancy(fetch(distinct[part])), parts))
         return values[indexes]
 
+    def _redundancies_of_pairs(
+        self, one: Array, other: Array, probes: Fetch, others: Fetch
+    ) -> list[Array]:
+        if probes == others:  # a record at both ends is measured once
+            return np.split(self._redundancies(np.append(one, other), probes), 2)
+        return [self._redundancies(one, probes), self._redundancies(other, others)]
+
     def excess_redundancy(self, one: Array, other: Array, probes: Fetch, others: Fetch) -> Array:
         """Of each pair of records, over what the threshold allows for. An impostor's agreement
         spreads with the root of this."""
-        both = self._redundancies(one, probes) * self._redundancies(other, others)
-        excess: Array = np.sqrt(both) / (ORDINARY_REDUNDANCY * self.typical)
+        ends = self._redundancies_of_pairs(one, other, probes, others)
+        excess: Array = np.sqrt(ends[0] * ends[1]) / (ORDINARY_REDUNDANCY * self.typical)
         return excess
 
-    def grades(self, hits: Hits, probes: Fetch, others: Fetch) -> Array:
-        """A `Grade` for each pair, as uint8."""
+    def grades(
+        self, hits: Hits, probes: Fetch, others: Fetch, probe_redundancy: Array | None = None
+    ) -> Array:
+        """A `Grade` for each pair, as uint8. `probe_redundancy` is each pair's, if it is known."""
         grades = np.full(len(hits), Grade.STRONG, np.uint8)
         if not len(hits):
             return grades
         needed = 1 - 2 * self.goal.threshold
+        if probe_redundancy is None:
+            ends = self._redundancies_of_pairs(hits.probe, hits.gallery, probes, others)
+        else:
+            ends = [probe_redundancy, self._redundancies(hits.gallery, others)]
         # An impostor's agreement spreads with the root of the redundancy.
-        ends = [self._redundancies(hits.probe, probes), self._redundancies(hits.gallery, others)]
         excess = np.sqrt(ends[0] * ends[1]) / (ORDINARY_REDUNDANCY * self.typical)
         unusual = np.minimum(*ends) > ORDINARY_REDUNDANCY * self.typical
         # Two records that both lack the usual mask are compared on their eyelids too.

@@ -80,6 +80,9 @@ class Calibration:
         return max((tail.rate_at(threshold) * tail.share**2 for tail in self.tails), default=None)
 
 
+NOT_FITTED = Calibration(0, ())
+
+
 def _impostor_scores(
     backend: Backend, probes: Templates, eyes: Templates, scoring: Scoring
 ) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from gpuiris.core.progress import track
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates, chunks
+from gpuiris.gallery import Gallery
 from gpuiris.search.artefacts import Grade, Grader
 from gpuiris.search.setup import Setup
 
@@ -21,6 +22,12 @@ FIRST_SAMPLE, MAX_SAMPLE = 512, 1 << 16
 LEAST_FELLOWS = 4  # that a witness must match within a sample
 MAX_WITNESSES = 32
 TESTED_AT_ONCE = 1 << 14
+STRETCHES, LEAST_STRETCH = 16, 512  # into which a sample is cut, to be compared with itself
+
+
+def looks_for_crowds(gallery: Gallery, pairs: int) -> bool:
+    """Whether a search of so many `pairs` is large enough to."""
+    return pairs >= LEAST_PAIRS and len(gallery) > MAX_CROWD
 
 
 class Crowds:
@@ -29,24 +36,39 @@ class Crowds:
     def __init__(self, setup: Setup, pairs: int) -> None:
         self._setup, self._grader = setup, Grader(setup.gallery, setup.goal)
         numbers: list[int] = []
-        if pairs >= LEAST_PAIRS and len(setup.gallery) > MAX_CROWD:
+        if looks_for_crowds(setup.gallery, pairs):
             key = (asdict(setup.goal.scoring), setup.goal.threshold)
             numbers = setup.gallery.remembered("crowds", key, self._find_witnesses)
         self._witnesses = setup.gallery.templates(np.array(numbers, np.int64))
 
-    def _graded(self, probes: Templates, others: Templates) -> tuple[Hits, Array]:
-        """The matching pairs, and which of them are strong."""
+    def _matches(self, probes: Templates, others: Templates) -> Hits:
         goal = self._setup.goal
-        hits = self._setup.backend.scan(
+        return self._setup.backend.scan(
             probes, others, slice(0, len(others)), goal.scoring, np.full(len(probes), goal.min_key)
         )
+
+    def _matches_within(self, sample: Templates) -> Hits:
+        """Each pair of different rows in both orders. A pair scores the same either way, so only
+        one order is searched, and the other is scored where that matches."""
+        goal, found = self._setup.goal, [Hits.join([])]
+        for rows in chunks(len(sample), max(LEAST_STRETCH, len(sample) // STRETCHES)):
+            hits = self._matches(sample[rows], sample[: rows.stop]).offset(rows.start, 0)
+            found.append(hits[hits.gallery < hits.probe])
+        hits, min_keys = Hits.join(found), np.full(len(sample), goal.min_key)
+        swapped = np.array([hits.gallery, hits.probe])
+        back = self._setup.backend.score_pairs(sample, sample, swapped, goal.scoring, min_keys)
+        return Hits.join([hits, back])
+
+    def _strong(self, hits: Hits, probes: Templates, others: Templates) -> Array:
         grades = self._grader.grades(hits, probes.__getitem__, others.__getitem__)
-        return hits, grades == Grade.STRONG
+        strong: Array = grades == Grade.STRONG
+        return strong
 
     def _like(self, witnesses: Templates, templates: Templates) -> Array:
         like = np.zeros(len(templates), bool)
         for chunk in chunks(len(templates), TESTED_AT_ONCE) if len(witnesses) else ():
-            hits, strong = self._graded(witnesses, templates[chunk])
+            hits = self._matches(witnesses, templates[chunk])
+            strong = self._strong(hits, witnesses, templates[chunk])
             like[chunk.start + hits.gallery[~strong]] = True
         return like
 
@@ -70,9 +92,8 @@ class Crowds:
 
     def _witnesses_in(self, sample: Templates, fellows: float) -> list[int]:
         """Rows that between them match every crowd in `sample` of at least so many `fellows`."""
-        hits, strong = self._graded(sample, sample)
-        others = hits.probe != hits.gallery
-        hits, strong = hits[others], strong[others]
+        hits = self._matches_within(sample)
+        strong = self._strong(hits, sample, sample)
         # The captures of one eye match each other strongly, but for a few poor ones.
         weak_count, strong_count = (
             np.bincount(hits.probe[kind], minlength=len(sample)) for kind in (~strong, strong)

@@ -101,11 +101,12 @@ def announce(setup: Setup, pairs: int) -> dict[str, Any]:
     """State the threshold, and return that for the summary."""
     described = setup.threshold.describe(pairs)
     expected = described["expected_false_pairs"]
-    outlook = (
-        "too few distinct eyes to say how many false pairs to expect"
-        if expected is None
-        else f"expect about {expected:.2g} false pairs (extrapolated)"
-    )
+    if expected is not None:
+        outlook = f"expect about {expected:.2g} false pairs (extrapolated)"
+    elif setup.threshold.calibration.eyes:
+        outlook = "too few distinct eyes to say how many false pairs to expect"
+    else:
+        outlook = "the gallery is not calibrated, so the false pairs to expect are unknown"
     source = described["threshold_source"]
     log.info(
         f"Threshold: {setup.settings.score} score {setup.threshold.value}, {source}; {outlook}"

@@ -14,9 +14,9 @@ from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.core.threads import parallel
 from gpuiris.gallery import Gallery
 from gpuiris.methods.base import Goal
-from gpuiris.search.redundancy import across_rows, along_rows, typical_sample
+from gpuiris.search import redundancy
 
-COLUMN_LAGS, ROW_LAGS = (1, 2, 4), (1,)
+COLUMN_LAGS, ROW_LAGS = (1, 2, 4), (1,)  # the first of those that `redundancy` measures
 FAIR_DISTANCE = 2 / 3  # of the threshold: a mate this far off must still be able to match
 # Eyes differ in signal too. It counts as noise below both of these.
 ORDINARY_SIGNAL, ORDINARY_DEVIATIONS = 0.7, 5
@@ -33,12 +33,18 @@ def least_signal(threshold: float) -> float:
     return ((0.5 - threshold) / (0.5 - FAIR_DISTANCE * threshold)) ** 2
 
 
+def of_neighbours(correlations: Array) -> Array:
+    """float16 (templates, lags): those of `redundancy.correlations_of` that show noise."""
+    across = len(redundancy.COLUMN_LAGS)
+    lags = [*range(len(COLUMN_LAGS)), *range(across, across + len(ROW_LAGS))]
+    return np.ascontiguousarray(correlations[:, lags], np.float16)
+
+
 def _neighbour_correlations(templates: Templates) -> Array:
-    """float16 (templates, lags)."""
+    """As `of_neighbours`, without measuring the other lags."""
 
     def of_chunk(rows: slice) -> Array:
-        chunk = templates[rows]
-        return np.hstack([along_rows(chunk, COLUMN_LAGS), across_rows(chunk, ROW_LAGS)])
+        return redundancy.correlations_of(templates[rows], COLUMN_LAGS, ROW_LAGS)
 
     parts = parallel(of_chunk, chunks(len(templates), templates.geometry.chunk_rows))
     return np.concatenate([np.empty((0, len(COLUMN_LAGS + ROW_LAGS))), *parts], dtype=np.float16)
@@ -54,7 +60,7 @@ class _SignalScale:
     @classmethod
     def of(cls, gallery: Gallery) -> "_SignalScale | None":
         """None if the gallery's own codes cannot be told from random bits, like an embedding's."""
-        correlations = _neighbour_correlations(typical_sample(gallery)).astype(np.float32)
+        correlations = of_neighbours(redundancy.typical_correlations(gallery)).astype(np.float32)
         if not len(correlations):
             return None
         typical = np.median(correlations, axis=0)
@@ -78,12 +84,13 @@ def _signal_scale(gallery: Gallery) -> _SignalScale | None:
     return gallery.derived("signal scale", lambda: _SignalScale.of(gallery))
 
 
-def too_noisy(gallery: Gallery, goal: Goal, probes: Templates) -> Array:
-    """For each probe, whether it is too noisy for a mate to reach the `goal`'s threshold."""
+def too_noisy(gallery: Gallery, goal: Goal, neighbours: Array, valid_bits: Array) -> Array:
+    """For each probe, whether it is too noisy for a mate to reach the `goal`'s threshold.
+    `neighbours` is what `of_neighbours` gives."""
     scale = _signal_scale(gallery)
     if scale is None:
-        return np.zeros(len(probes), bool)
-    return scale.is_too_low(_neighbour_correlations(probes), probes.valid_bits, goal)
+        return np.zeros(len(valid_bits), bool)
+    return scale.is_too_low(neighbours, valid_bits, goal)
 
 
 def noisy_records(gallery: Gallery, goal: Goal) -> Array:

@@ -12,7 +12,7 @@ from gpuiris.backends.protocol import Backend
 from gpuiris.core.errors import InputError
 from gpuiris.core.scores import Scoring
 from gpuiris.gallery import Gallery
-from gpuiris.search.calibration import COPY_SCORE, Calibration, Tail, fit_calibration
+from gpuiris.search.calibration import COPY_SCORE, NOT_FITTED, Calibration, Tail, fit_calibration
 from gpuiris.search.settings import DEFAULT_FPIR, Settings
 
 RETEST_SHARE = 1 / 32  # of the records, enrolled or removed since the last fit
@@ -41,26 +41,33 @@ class _Kept:
     def save(self, gallery: Gallery, scoring: Scoring) -> None:
         gallery.retain("threshold", asdict(scoring), asdict(self))
 
+    def changes(self, gallery: Gallery) -> tuple[int, int]:
+        """How many records have been enrolled since the test, and how many removed."""
+        return gallery.end - self.stamp[0], abs(gallery.end - len(gallery) - self.removed)
+
+    def holds_for(self, gallery: Gallery) -> bool:
+        """Whether it needs no new test. An earlier snapshot of its gallery never does."""
+        if self.stamp not in gallery.manifest.history:
+            return self.stamp in gallery.latest().manifest.history
+        return sum(self.changes(gallery)) <= RETEST_SHARE * len(gallery)
+
 
 def calibrate(gallery: Gallery, backend: Backend, scoring: Scoring) -> Calibration:
-    kept, removed = _Kept.load(gallery, scoring), gallery.end - len(gallery)
+    kept = _Kept.load(gallery, scoring)
+    if kept and kept.holds_for(gallery):
+        return kept.calibration
     if kept and kept.stamp not in gallery.manifest.history:
-        if kept.stamp in gallery.latest().manifest.history:
-            return kept.calibration  # this is an earlier snapshot of the same gallery
         kept = None
-    if kept:
-        enrolled_since, removed_since = gallery.end - kept.stamp[0], abs(removed - kept.removed)
-        if enrolled_since + removed_since <= RETEST_SHARE * len(gallery):
-            return kept.calibration
     fitted = Calibration.restore(
         gallery.remembered(
             "tails", asdict(scoring), lambda: asdict(fit_calibration(gallery, backend, scoring))
         )
     )
-    chosen = _Kept(fitted, gallery.stamp, removed, len(gallery))
+    chosen = _Kept(fitted, gallery.stamp, gallery.end - len(gallery), len(gallery))
     if kept and kept.calibration.tails and fitted.tails:
         rate = DEFAULT_FPIR / len(gallery)
         change = fitted.threshold(rate) - kept.calibration.threshold(rate)
+        enrolled_since, removed_since = kept.changes(gallery)
         another_gallery = len(gallery) >= 2 * kept.adopted or removed_since > enrolled_since
         if change > -TIGHTER_BY and not (another_gallery and change > LOOSER_BY):
             chosen = replace(chosen, calibration=kept.calibration, adopted=kept.adopted)
@@ -83,6 +90,18 @@ class Threshold:
     ) -> "Threshold":
         calibration = calibrate(gallery, backend, scoring)
         return cls.derive(calibration, gallery.population, settings, str(gallery.path))
+
+    @classmethod
+    def given(cls, gallery: Gallery, settings: Settings) -> "Threshold | None":
+        """The one that `settings` give, if any, for a search that needs no calibration.
+
+        It has the gallery's own if that is up to date, and none is fitted.
+        """
+        if settings.threshold is None:
+            return None
+        kept = _Kept.load(gallery, settings.scoring(gallery.geometry))
+        calibration = kept.calibration if kept and kept.holds_for(gallery) else NOT_FITTED
+        return cls(float(settings.threshold), calibration)
 
     @classmethod
     def derive(

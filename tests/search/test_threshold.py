@@ -200,3 +200,17 @@ def test_decoys_tighten_a_threshold_that_was_derived_too_loosely(here, monkeypat
     assert summary["threshold"] < summary["decoys"]["threshold"] - 0.02
     assert summary["counts"]["pairs"] < 5
     assert gpuiris.identify("g", part(arrays, [0])).summary["threshold"] == summary["threshold"]
+
+
+def test_a_small_search_at_a_given_threshold_fits_no_calibration(here, small_calibration):
+    gpuiris.enroll("g", people(100))
+    probes = people(2, visit=1)
+    first = gpuiris.identify("g", probes, threshold=0.35)
+    assert gpuiris.verify("g", first.hits.gallery_subject[0], probes, threshold=0.35)
+    assert gpuiris.compare(*first.hits.gallery_id[:2], "g", threshold=0.35)["threshold"] == 0.35
+    assert first.summary["expected_false_pairs"] is None and not list(here.glob("g/index/tails-*"))
+
+    gpuiris.identify("g", probes)
+    again = gpuiris.identify("g", probes, threshold=0.35)
+    assert again.summary["expected_false_pairs"] > 0 and list(here.glob("g/index/tails-*"))
+    assert list(again.hits) == list(first.hits)

@@ -40,6 +40,7 @@ from gpuiris.linkage.results.folder import RunFolder
 from gpuiris.linkage.rule import require_sides
 from gpuiris.search.presentations import Presenter
 from gpuiris.search.probes import Probes
+from gpuiris.search.quality import Quality
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup, local_backend
 from gpuiris.search.threshold import Threshold, calibrate
@@ -165,7 +166,8 @@ class _Night:
 
         records = self.applicants.records
         faults = faults_of(batch.intake, records.labels)
-        flags = unsearched_flags(setup, records.templates, np.zeros(len(records), bool))
+        quality = Quality.of(records.templates, gallery, setup.goal)
+        flags = unsearched_flags(setup, records.templates, quality)
         self._faults = np.where(faults != b"", faults, statuses(flags)[1])
         self._summary: dict[str, Any] = {}
         self._superseded = np.zeros(len(self.applications), bool)

@@ -11,19 +11,22 @@ from gpuiris.gallery.register_tables import Rulings, State
 from gpuiris.linkage.admission.casefile import MATCHED_ERASED, Casefile
 from gpuiris.linkage.decisions import DECISIONS
 from gpuiris.linkage.marks.people import with_evidence
-from gpuiris.search.calibration import Calibration
+from gpuiris.search.calibration import NOT_FITTED
 from gpuiris.search.settings import Settings
 from gpuiris.search.setup import Setup
 from gpuiris.search.threshold import Threshold
 
+FEW_MATCHES = 1000  # NumPy judges so many in less time than it takes to load Numba
+
 
 def judging_setup(register: Register) -> Setup:
     """How the latest applicants' matches were scored. It is not for searching."""
-    scoring, threshold = {}, Threshold(0.0, Calibration(0, ()))  # while nobody has applied
+    scoring, threshold = {}, Threshold(0.0, NOT_FITTED)  # while nobody has applied
     if register.search:
         scoring = {name: register.search["settings"][name] for name in ("max_shift", "score")}
         threshold = Threshold.restore(register.search["threshold"])
-    return Setup.make(register.gallery, Settings(backend="cpu", **scoring), None, threshold, {})
+    backend = "numpy" if len(register.matches) <= FEW_MATCHES else "cpu"
+    return Setup.make(register.gallery, Settings(backend=backend, **scoring), None, threshold, {})
 
 
 def casefile_of(register: Register, setup: Setup, applications: Array) -> Casefile:

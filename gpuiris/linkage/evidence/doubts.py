@@ -41,7 +41,7 @@ class Doubts:
 
     `views` gives the templates of records as they were presented, and `eye_of` a number for the
     eye that each record is labelled as. Pairs for which `exempt` is true accuse nobody, and are
-    not tested.
+    not tested. `probe_redundancy` gives that of the pairs' probes, where it is known already.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Doubts:
         eye_of: Callable[[Array], Array],
         pairs: Callable[[], Iterable[Hits]],
         exempt: Callable[[Hits], Array] | None = None,
+        probe_redundancy: Callable[[Array], Array] | None = None,
     ) -> None:
         self._setup, self._views, self._eye_of, self._pairs = setup, views, eye_of, pairs
         self._grader = Grader(setup.gallery, setup.goal)
@@ -59,8 +60,9 @@ class Doubts:
         for hits in pairs():
             grades = np.full(len(hits), Grade.STRONG, np.uint8)
             tested = slice(None) if exempt is None else np.flatnonzero(~exempt(hits))
+            known = probe_redundancy(hits.probe[tested]) if probe_redundancy else None
             hits = as_views(hits)
-            grades[tested] = self._grader.grades(hits[tested], views, views)
+            grades[tested] = self._grader.grades(hits[tested], views, views, known)
             self._grades.append(grades)
             middling = hits[(grades >= Grade.PLAIN) & (grades < Grade.STRONG)]
             unconvinced = np.union1d(unconvinced, np.append(middling.probe, middling.gallery))

@@ -1,5 +1,6 @@
 """Doubts and statuses for probes that are not in the gallery."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -18,14 +19,19 @@ from gpuiris.linkage.evidence.status import (
     seen_in_matches,
     statuses,
 )
-from gpuiris.search.artefacts import Grader
-from gpuiris.search.noise import too_noisy
 from gpuiris.search.presentations import Presenter
+from gpuiris.search.quality import Quality
 from gpuiris.search.runners import Runner, find_hits
 from gpuiris.search.setup import Setup
 
 
-def doubts_among(setup: Setup, records: Numbered, pairs: Hits, presenter: Presenter) -> Doubts:
+def doubts_among(
+    setup: Setup,
+    records: Numbered,
+    pairs: Hits,
+    presenter: Presenter,
+    probe_redundancy: Callable[[Array], Array] | None = None,
+) -> Doubts:
     """For matching pairs of `records`. Those with one name and side count as one eye."""
     numbers = np.union1d(pairs.probe, pairs.gallery)
     labels = records.labels(numbers)
@@ -35,16 +41,25 @@ def doubts_among(setup: Setup, records: Numbered, pairs: Hits, presenter: Presen
         presenter.views(records.templates),
         lambda asked: eyes[np.searchsorted(numbers, asked)],
         lambda: [pairs],
+        probe_redundancy=probe_redundancy,
     )
 
 
-def doubts_of_hits(setup: Setup, runner: Runner | None, probes: Records, hits: Hits) -> Array:
+def doubts_of_hits(
+    setup: Setup, runner: Runner | None, probes: Records, quality: Quality, hits: Hits
+) -> Array:
     """An index into `DOUBTS` for each hit of a probe. One that does not match has no doubt."""
     end, goal = setup.gallery.end, setup.goal
     matching = goal.matches(hits)
     pairs = hits[matching].offset(end, 0)
     records = Chained({0: setup.gallery, end: InMemory(probes)})
-    judged = doubts_among(setup, records, pairs, Presenter())
+
+    def judge(pairs: Hits) -> Doubts:
+        return doubts_among(
+            setup, records, pairs, Presenter(), lambda numbers: quality.redundancy[numbers - end]
+        )
+
+    judged = judge(pairs)
     if goal.top and goal.top < PARTNERS:
         # The top K may hide the other matches that would show a probe to be suspect.
         full = np.flatnonzero(np.bincount(hits.probe[matching]) == goal.top)
@@ -54,7 +69,7 @@ def doubts_of_hits(setup: Setup, runner: Runner | None, probes: Records, hits: H
             more = find_hits(wider, probes.templates[cut_short], runner)
             more = more[goal.matches(more) & (more.ranks() > goal.top)]
             more = more.renumbered(probes=cut_short + end)
-            judged = doubts_among(setup, records, Hits.join([pairs, more]), Presenter())
+            judged = judge(Hits.join([pairs, more]))
     doubts = np.zeros(len(hits), np.uint8)
     doubts[matching] = next(iter(judged))[1][: len(pairs)]
     return doubts
@@ -68,13 +83,12 @@ def faults_of(intake: Intake, labels: Labels) -> Array:
     return as_labels(causes.get(record_id.decode(), "") for record_id in labels.ids.tolist())
 
 
-def unsearched_flags(setup: Setup, probes: Templates, set_aside: Array) -> Array:
-    """The `Seen` flags that probes have whatever they match."""
+def unsearched_flags(setup: Setup, probes: Templates, quality: Quality) -> Array:
+    """The `Seen` flags that probes have before they are searched."""
     flags = np.zeros(len(probes), np.uint8)
     flags[~FairChance(setup).of_templates(probes)] |= np.uint8(Seen.TOO_MASKED)
-    flags[Grader(setup.gallery, setup.goal).is_extreme(probes)] |= np.uint8(Seen.NO_TEXTURE)
-    flags[too_noisy(setup.gallery, setup.goal, probes)] |= np.uint8(Seen.TOO_NOISY)
-    flags[set_aside] |= np.uint8(Seen.SET_ASIDE)
+    flags[quality.no_texture] |= np.uint8(Seen.NO_TEXTURE)
+    flags[quality.noisy] |= np.uint8(Seen.TOO_NOISY)
     return flags
 
 
