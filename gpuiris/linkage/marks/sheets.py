@@ -150,7 +150,7 @@ class _Directory:
                 with_id = [person]
         if with_id and not (named := [person for person in named if person in with_id]):
             raise InputError(
-                f"{where}: the record {record_id!r} is of the subject {with_id[0].name!r}, not "
+                f"{where}: its id or application is of the subject {with_id[0].name!r}, not "
                 f"{name!r}. Keep names as text, with their zeros and all their digits."
             )
         if not named:
