@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuiris.core.templates import Array, Rows, Templates, count_bits
+from gpuiris.core.templates import Array, Geometry, Rows, Templates, count_bits
 
 MAX_LABEL_BYTES = 255
 UNKNOWN_EYE, LEFT, RIGHT = 0, 1, 2
@@ -78,6 +78,11 @@ class Labels:
 class Records:
     templates: Templates
     labels: Labels
+
+    @classmethod
+    def blank(cls, count: int, geometry: Geometry) -> Records:
+        bits = np.zeros((count, geometry.rows, geometry.row_bytes), np.uint8)
+        return Records(Templates(bits, bits, geometry.columns), Labels.blank(count))
 
     @classmethod
     def join(cls, parts: Sequence[Records]) -> Records:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -14,16 +13,14 @@ from gpuiris.core.columns import looked_up
 from gpuiris.core.erasure import Redactor
 from gpuiris.core.files import PathLike
 from gpuiris.core.records import Labels, Records, among, as_labels, texts
-from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, Templates, index_in_run
 from gpuiris.gallery.documents import read_document
 from gpuiris.gallery.journal import Journal
 from gpuiris.gallery.marks import Mark, MarkedSubject
-from gpuiris.gallery.named_marks import NamedMarks, read_named_marks
+from gpuiris.gallery.named_marks import read_named_marks
 from gpuiris.gallery.numbering import HELD, Chained, InMemory
 from gpuiris.gallery.reader import Gallery
 from gpuiris.gallery.register_tables import (
-    DIGEST,
     Applications,
     Captures,
     Matches,
@@ -34,9 +31,6 @@ from gpuiris.gallery.register_tables import (
     open_files,
     read_table,
 )
-
-NOT_KEPT = b"release 0.2.0 kept no captures of this applicant"
-KEPT_OPEN_PAIRS = 12  # of each applicant whom format 2 held
 
 
 def _sorted_items(mapping: dict[int, int]) -> Array:
@@ -61,12 +55,14 @@ class Register:
         if manifest.journal:
             self.journal, _ = Journal.read(gallery.path / manifest.journal)
         self.search: dict[str, Any] | None = self._files[0].note
-        self.enrolling = self.holding = self._blank_records(0)
+        self.enrolling = self.holding = Records.blank(0, gallery.geometry)
         self.departed: dict[int, int] = {}
         self._heirs = self._stored_heirs = _sorted_items(self.journal.heirs())
         stored = read_document(gallery.path / manifest.marks) if manifest.marks else {"marks": []}
         if isinstance(stored, list):
-            self._migrate(read_named_marks(stored, gallery))
+            named = read_named_marks(stored, gallery)
+            self.marks = named.marks
+            named.enter_awaiting(self)
         else:
             self.marks = [Mark.from_json(mark) for mark in stored["marks"]]
 
@@ -81,44 +77,6 @@ class Register:
             except FileNotFoundError:
                 if gallery.latest().manifest == snapshot.manifest:
                     raise
-
-    def _blank_records(self, count: int) -> Records:
-        geometry = self.gallery.geometry
-        bits = np.zeros((count, geometry.rows, geometry.row_bytes), np.uint8)
-        return Records(Templates(bits, bits, geometry.columns), Labels.blank(count))
-
-    def _migrate(self, named: NamedMarks) -> None:
-        """Each applicant whom format 2 knew only by name gets an application with a blank capture,
-        and a match of no bits with each of their first candidates."""
-        self.marks = named.marks
-        if not (count := len(named.awaiting)):
-            return
-        admissions = [entry for entry in self.journal.entries if entry.admission]
-        ids = as_labels(name for name, _ in named.awaiting)
-        subjects = as_labels("" if by_id else name for name, by_id in named.awaiting)
-        blank = self._blank_records(count)
-        time = datetime.fromisoformat((admissions or self.journal.entries)[-1].time).timestamp()
-        records = Records(blank.templates, Labels(ids, subjects, blank.labels.eyes))
-        self.add(records, np.arange(count), np.zeros(count, DIGEST), int(time))
-        self.set_faults(HELD + np.arange(count), np.full(count, NOT_KEPT))
-        earlier, later = np.sort(np.array(named.open_pairs, np.int64).reshape(-1, 2)).T
-        hits = Hits.of(later, earlier, *np.zeros((3, len(later)), np.int32))
-        hits = hits[np.lexsort((earlier, later))]
-        hits = hits[(hits.probe >= HELD) & (index_in_run(hits.probe) < KEPT_OPEN_PAIRS)]
-        self.matches = Matches.of(hits, np.zeros(len(hits)))
-        for entry in admissions[-1:]:
-            assert entry.admission is not None
-            threshold = entry.admission["threshold"]
-            given = {"fpir": threshold["fpir"]}
-            if not threshold["fpir"]:
-                given = {"threshold": threshold["value"]}
-            self.note_search(
-                self.in_state(State.OPEN),
-                entry.admission["scoring"] | given,
-                "either",
-                threshold,
-                None,
-            )
 
     # The tables, each read when it is first needed
 

@@ -46,7 +46,8 @@ def supersede_namesakes(register: Register, setup: Setup, fresh: Array, of_forma
     matches = register.matches
     lasting = np.isin(matches.doubt, (NO_DOUBT, ONLY_TOGETHER)) & (matches.valid > 0)
     standing = matches[lasting & ~matches.cleared]
-    suspected = np.isin(older, register.application_of(np.append(standing.probe, standing.gallery)))
+    matched = register.living(np.append(standing.probe, standing.gallery))
+    suspected = np.isin(older, register.application_of(matched))
     suspected |= register.applications.state[older] == State.CLOSED
     if len(older):  # nor may one of several people who shared a name stand for the others
         casefile = casefile_of(register, setup, older)
