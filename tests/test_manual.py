@@ -33,7 +33,7 @@ def marked_run():
     gpuiris.enroll("gallery", gpuiris.synth(count=200, duplicates=0.1))
     gpuiris.dedup("gallery", "run")
     pair = rows_of("run/duplicates.csv")[0]
-    Path("marks.csv").write_text(
+    Path("marks-Ann-20270102T160120.csv").write_text(
         f"subject_a,subject_b,mark\n{pair['subject_a']},{pair['subject_b']},different\n"
     )
 

@@ -81,8 +81,8 @@ class Records:
 
     @classmethod
     def blank(cls, count: int, geometry: Geometry) -> Records:
-        bits = np.zeros((count, geometry.rows, geometry.row_bytes), np.uint8)
-        return Records(Templates(bits, bits, geometry.columns), Labels.blank(count))
+        codes, masks = np.zeros((2, count, geometry.rows, geometry.row_bytes), np.uint8)
+        return Records(Templates(codes, masks, geometry.columns), Labels.blank(count))
 
     @classmethod
     def join(cls, parts: Sequence[Records]) -> Records:

@@ -16,7 +16,7 @@ from gpuiris.core.errors import DamagedFileError, GalleryError
 from gpuiris.core.files import locked, make_folder, sync
 from gpuiris.core.progress import log, track
 from gpuiris.core.provenance import Provenance
-from gpuiris.core.records import among, as_labels, texts
+from gpuiris.core.records import Records, among, as_labels, texts
 from gpuiris.core.templates import Array, Geometry
 from gpuiris.gallery import checks, staging
 from gpuiris.gallery.journal import Entry, Journal
@@ -32,7 +32,7 @@ from gpuiris.gallery.numbering import HELD
 from gpuiris.gallery.reader import Gallery
 from gpuiris.gallery.register_tables import capture_digests
 from gpuiris.gallery.repair_marks import MarksRepair
-from gpuiris.gallery.repair_records import SeriesRepair, blank_records, geometry_of
+from gpuiris.gallery.repair_records import SeriesRepair, geometry_of
 from gpuiris.gallery.repair_register import RegisterRepair
 from gpuiris.gallery.segment import OpenFiles
 from gpuiris.gallery.segment_writer import SegmentWriter
@@ -117,7 +117,7 @@ class _Rebuild:
                 self._losses.numbers |= set(range(base + series.end, base + end))
                 self._losses.causes.append(f"The last {end - series.end:,} records are in no file.")
             while end > series.end:
-                series.append(blank_records(min(end - series.end, series.segment_rows), geometry))
+                series.append(Records.blank(min(end - series.end, series.segment_rows), geometry))
 
     def _remove_replaced(self) -> None:
         """An id is enrolled again only when its record has been removed. So the last one stands."""

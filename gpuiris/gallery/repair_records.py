@@ -24,11 +24,6 @@ FIXED, LABELS = ("ids", "codes", "masks"), ("subjects", "eyes")
 UNKNOWN = -1  # in place of an age
 
 
-def blank_records(count: int, geometry: Geometry) -> Records:
-    codes, masks = np.zeros((2, count, geometry.rows, geometry.row_bytes), np.uint8)
-    return Records(Templates(codes, masks, geometry.columns), Labels.blank(count))
-
-
 def geometry_of(file: SuspectFile) -> Geometry:
     return Geometry(file.shapes["codes"][1], file.note["columns"])
 
@@ -42,7 +37,7 @@ class _Merged:
     newest version, for as long as it is flawless and holds just what this does."""
 
     def __init__(self, rows: int, geometry: Geometry) -> None:
-        blank, self._geometry = blank_records(rows, geometry), geometry
+        blank, self._geometry = Records.blank(rows, geometry), geometry
         self.columns = {"codes": blank.templates.codes, "masks": blank.templates.masks}
         self.columns |= vars(blank.labels)
         self.ages = {name: np.full(rows, UNKNOWN) for name in self.columns}

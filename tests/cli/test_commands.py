@@ -45,7 +45,8 @@ def test_a_name_that_is_assigned_twice_is_refused(arguments, here):
 @pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"run", "doctor"}))
 def test_each_function_shows_its_keywords_and_names_a_wrong_one(name):
     function = getattr(gpuiris, name)
-    options = {option.name for option in COMMANDS[name].params} - {"as_json", "items"}
+    only_for_printing = {"as_json", "thesis"}
+    options = {option.name for option in COMMANDS[name].params} - only_for_printing - {"items"}
     assert options <= set(inspect.signature(function).parameters)
     with pytest.raises(InputError, match="has no keyword 'treshold'"):
         function(treshold=0.3)
