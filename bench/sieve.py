@@ -10,6 +10,7 @@ import argparse
 import csv
 import json
 import resource
+import shutil
 import tempfile
 import time
 from dataclasses import replace
@@ -74,10 +75,11 @@ def speed(record: Record, path: Path, count: int, folder: Path, arguments: Any) 
     write_gallery(gallery, real, count, arguments.seed)
     row = _dedup(gallery, "sieve", threshold)
     summary = json.loads((folder / "sieve" / "summary.json").read_text())
-    setup = Setup.make(gpuiris.Gallery(gallery), gpuiris.Settings("cascade", threshold=threshold))
-    if arguments.whole_cascade:
+    if arguments.whole_cascade:  # it must tune and index for itself, as the sieve did
+        shutil.rmtree(gallery / "index")
         cascade_seconds = _dedup(gallery, "cascade", threshold)["cpu_seconds"]
-    else:
+    setup = Setup.make(gpuiris.Gallery(gallery), gpuiris.Settings("cascade", threshold=threshold))
+    if not arguments.whole_cascade:
         cascade_seconds = _cascade_seconds(setup)
     # The real templates come first, and a record's id is its number.
     goal, everyone = setup.goal, slice(0, len(real))

@@ -20,7 +20,7 @@ from gpuiris.core.templates import Array
 # Of a de-duplication of IITD `lg` templates among spliced ones, at the threshold 0.3547.
 CONFIRMED_SHARE = 4e-7  # of the pairs, which pass both stages of the screen
 MATCHED_SHARE = 5e-9  # of the pairs: 40,000 among four million records
-SIFTED_SHARE = 1e-8  # of the pairs, which the sieve makes candidates at the threshold 0.333
+SIFTED_SHARE = 1e-8  # of the pairs, that are the sieve's candidates at 0.333; assumed, not measured
 MATCHES_AMONG_SCORED = 0.02
 GOOD_COUNTS = (1000, 8000, 0)  # a match's differing bits, valid bits and shift
 
