@@ -111,7 +111,8 @@ class SieveTuner:
     @property
     def _allowed_misses(self) -> Array:
         """For each kind."""
-        return (1 - self._recall) * np.array([1, WARPED_MISSES][: len(self._kinds)])
+        misses = 1 - self._recall
+        return np.array([misses, WARPED_MISSES * misses][: len(self._kinds)])
 
     def _impostor_spread(self) -> float:
         """The deviation of a normal distribution whose tail is that of impostors' correlation."""
