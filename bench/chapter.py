@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import gpuiris
-from bench.harness import RESULTS, Record, command
+from bench.harness import RESULTS, Record, command, cpu_seconds
 from gpuiris.core.templates import Templates
 from gpuiris.evaluation.workload import pays_from
 from gpuiris.methods import METHODS
@@ -26,7 +26,6 @@ PARAMETERS: dict[str, list[str]] = {
     "kmeans": [f"share={x}" for x in (0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)],
     "bwt": [f"share={x / 10}" for x in range(2, 10)],
     "bloom": [f"selected={n}" for n in (2, 8, 64)] + ["leaves=2,selected=13", "leaves=2,share=1"],
-    "cascade": [f"recall={x}" for x in (0.9, 0.999)],
 }
 SETS: dict[str, dict[str, Any]] = {
     "clean": {},
@@ -53,11 +52,9 @@ def separation(record: Record, name: str, labelled: Any, **options: Any) -> None
 
 
 def _seconds_per_probe(work: Callable[[], object]) -> float:
-    """After a pass that warms up."""
+    """CPU seconds, after a pass that warms up."""
     work()
-    started = time.perf_counter()
-    work()
-    return (time.perf_counter() - started) / PROBES
+    return cpu_seconds(work) / PROBES
 
 
 def _break_even(seconds: list[float], baseline: list[float]) -> dict[str, Any]:
@@ -80,9 +77,9 @@ def _one_pair_seconds(gallery: gpuiris.Gallery, probes: Templates) -> float:
 def _retrieval(setup: Setup, method: Shortlist, probes: Templates) -> tuple[float, float, float]:
     """The seconds to draw up one shortlist, its hit rate and its penetration rate."""
     indexes = [method.index(segment, setup.backend) for segment in setup.gallery.segments()]
-    started = time.perf_counter()
+    started = time.process_time()
     lists = [method.shortlist(probes, setup.goal.scoring, index)[0] for index in indexes]
-    seconds, listed = (time.perf_counter() - started) / PROBES, np.hstack(lists)
+    seconds, listed = (time.process_time() - started) / PROBES, np.hstack(lists)
     return seconds, float(listed.diagonal().mean()), float(listed.mean())  # probe i's mate is row i
 
 
@@ -98,8 +95,10 @@ def turnaround(record: Record, folder: Path) -> None:
         first = {name: arrays[name][:size] for name in ("codes", "masks")}
         gpuiris.enroll(folder / str(size), first | {"columns": 512})
     one_pair = _one_pair_seconds(gpuiris.Gallery(folder / str(SIZES[1])), probes)
-    seconds: dict[str, list[float]] = {name: [] for name in METHODS}
-    for name, kind in METHODS.items():  # exhaustive search is the first
+    # Exhaustive search is the first. For so few probes, the sieve is the cascade.
+    methods = {name: kind for name, kind in METHODS.items() if name != "sieve"}
+    seconds: dict[str, list[float]] = {name: [] for name in methods}
+    for name, kind in methods.items():
         row: dict[str, Any] = {"method": name}
         if kind.indexed:
             row["build"] = vars(command("index", folder / str(BUILT), "--method", name))

@@ -1,16 +1,17 @@
-"""Times every command and API verb, and every method on every backend that works here.
+"""Times every command and API verb, and every method on every fast backend that works here.
 
-Each set is timed small and large, with one probe and with as many as fit in a few seconds. A
-command is timed from start to exit; a verb in this process, after its kernels have been loaded.
+The clean set is timed small and large, and the others at one size: with one probe, and with as many
+as fit in a few seconds. A command is timed from start to exit; a verb in this process, after its
+kernels have been loaded. Times are CPU seconds over all threads.
 """
 
 import argparse
+import logging
 import os
 import shutil
 import tempfile
-import time
-from collections.abc import Callable
-from contextlib import chdir
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,33 +20,32 @@ from typing import Any
 import numpy as np
 
 import gpuiris
-from bench.harness import RESULTS, Record, command, flags
+from bench.harness import RESULTS, Record, command, cpu_seconds, flags
+from bench.register import arrays_of, hold, people
+from gpuiris.core.records import Records
+from gpuiris.core.templates import Templates
 from gpuiris.methods import METHODS, USUAL_METHODS
 
-SEED = 2718
-SMALL = 1000
+SEED = 31415
+SMALL, MEDIUM = 1000, 20_000
 MOST_PROBES = 4096
-APPLICANTS = 100
-BATCH_SECONDS = {"numpy": 0.5, "cpu": 4, "cuda": 4}
-# The options of `synth`, and the share of --large that the set's large gallery has.
-SETS: dict[str, tuple[dict[str, Any], float]] = {
-    "clean 20x512": ({}, 1),
-    "masked 20x512": ({"hard": True}, 0.02),
-    "clean 64x256": ({"rows": 64, "columns": 256}, 0.02),
-    "masked 13x333": ({"rows": 13, "columns": 333, "hard": True}, 0.02),
+APPLICANTS, CLEARED = 100, 10  # people in a night, and in a table of marks
+RECORDS_PER_HELD = 50  # enrolled records for each held application
+BATCH_CPU_SECONDS = 2
+CLEAN = "clean 20x512"
+SETS: dict[str, dict[str, Any]] = {  # the options of `synth`
+    CLEAN: {},
+    "masked 20x512": {"hard": True},
+    "clean 64x256": {"rows": 64, "columns": 256},
+    "masked 13x333": {"rows": 13, "columns": 333, "hard": True},
 }
 SLOW_TO_BUILD, MOST_FOR_THOSE = ("kmeans", "wavelet"), 100_000  # a million take them minutes
+PARTS = ["small", "large", "dedup", "sets", "others"]
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
-
-
-def _templates(name: str, count: int, **options: Any) -> dict[str, Any]:
+def _synthetic(name: str, count: int, **options: Any) -> dict[str, Any]:
     """A masked set loses a further sector of up to 45% of each eye."""
-    arrays = gpuiris.synth(count=count, seed=SEED, **SETS[name][0], **options)
+    arrays = gpuiris.synth(count=count, seed=SEED, **SETS[name], **options)
     if name.startswith("masked"):
         random, size = np.random.default_rng([SEED, count]), arrays["masks"].shape[2]
         columns = (np.arange(size) + random.integers(size, size=(count, 1))) % size
@@ -53,6 +53,23 @@ def _templates(name: str, count: int, **options: Any) -> dict[str, Any]:
         arrays["masks"] = arrays["masks"] * ~hidden[:, None]
         arrays["masks"][:, 0, 0] |= 0x80
     return arrays
+
+
+def _spliced_people(count: int, seed: int) -> Records:
+    """Of the clean set's kind. Splicing is far faster than `synth`."""
+    donors = gpuiris.synth(count=4096, seed=SEED + 1)
+    return people(Templates(donors["codes"], donors["masks"], 512), count, seed)
+
+
+def _enrolled(name: str, size: int) -> dict[str, Any]:
+    arrays = _synthetic(name, min(size, MEDIUM))
+    if size <= MEDIUM:
+        return arrays
+    more = arrays_of(_spliced_people((size - MEDIUM) // 2, 1))
+    return {
+        key: arrays[key] if key == "columns" else np.concatenate([arrays[key], more[key]])
+        for key in more
+    }
 
 
 @dataclass(frozen=True)
@@ -64,20 +81,25 @@ class Timer:
 
     def both(self, verb: str, *arguments: Any, undo: Any = None, **options: Any) -> None:
         """Time a command and then its verb. `undo` takes back what the first one did."""
-        timing = command(verb, *arguments, *flags(**options))
-        if undo:
-            undo()
-        seconds = _seconds(lambda: getattr(gpuiris, verb)(*arguments, **options))
-        shown = {name: options[name] for name in ("method", "backend", "top") if name in options}
-        self.record.add(
-            **self.facts, verb=verb, **shown, command_seconds=timing.seconds, api_seconds=seconds
+        shown = {key: options[key] for key in options.keys() - {"output", "overwrite"}}
+        call = partial(getattr(gpuiris, verb), *arguments, **options)
+        self.about(**dict(sorted(shown.items()))).apart(
+            verb, [*arguments, *flags(**options)], call, undo
         )
 
-    def apart(self, verb: str, arguments: list[Any], call: Callable[[], Any]) -> None:
+    def apart(
+        self, verb: str, arguments: list[Any], call: Callable[[], Any], undo: Any = None
+    ) -> None:
         """Time a command and then `call`, which does the like to other records."""
         timing = command(verb, *arguments)
+        if undo:
+            undo()
         self.record.add(
-            **self.facts, verb=verb, command_seconds=timing.seconds, api_seconds=_seconds(call)
+            verb=verb,
+            **self.facts,
+            command=timing.cpu_seconds,
+            api=round(cpu_seconds(call), 3),
+            private_gb=timing.private_gb,
         )
 
     def about(self, **facts: Any) -> "Timer":
@@ -100,81 +122,114 @@ def _searches(timer: Timer, probes: dict[str, Any], method: str, backend: str) -
         return "p.npz"
 
     def seconds(count: int) -> float:
-        return _seconds(partial(gpuiris.identify, "g", saved(count), **settings))
+        return cpu_seconds(partial(gpuiris.identify, "g", saved(count), **settings))
 
     # The first search calibrates, tunes and indexes.
-    timer.record.add(**timer.facts, verb="first identify", **settings, api_seconds=seconds(1))
-    one, few = seconds(1), seconds(64)
-    most = int(np.clip(63 * BATCH_SECONDS[backend] / max(few - one, 1e-3), 64, MOST_PROBES))
+    timer.record.add(verb="first identify", **timer.facts, **settings, api=seconds(1))
+    one, few = seconds(1), seconds(16)
+    most = int(np.clip(15 * BATCH_CPU_SECONDS / max(few - one, 1e-3), 16, MOST_PROBES))
     for count in (1, most):
         timer.about(probes=count).both(
             "identify", "g", saved(count), output="h.csv", overwrite=True, **settings
         )
 
 
-def search_set(record: Record, name: str, size: int, methods: list[str]) -> None:
-    timer = Timer(record, {"set": name, "templates": size})
-    np.savez("t.npz", **_templates(name, size))
-    probes = _templates(name, MOST_PROBES, visit=1)
+def searches(timer: Timer, name: str, size: int, methods: list[str]) -> None:
+    """Leaves the gallery `g`."""
+    np.savez("t.npz", **_enrolled(name, size))
     timer.both("enroll", "g", "t.npz", undo=_erase("g"))
+    _erase("t.npz")()
+    probes = _synthetic(name, MOST_PROBES, visit=1)
     for backend, (works, _) in gpuiris.doctor().items():
-        if works and (backend != "numpy" or size == SMALL):
-            # The reference builds the same indexes far more slowly, and does so on one set.
-            if backend != "numpy" or SETS[name][1] == 1:
-                _erase("g/index")()
+        if works and backend != "numpy":  # the reference is not meant to be fast
+            _erase("g/index")()
             for method in methods:
                 if size <= MOST_FOR_THOSE or method not in SLOW_TO_BUILD:
                     _searches(timer, probes, method, backend)
-    for method in USUAL_METHODS if size <= 50 * SMALL else ():
-        if size == SMALL or METHODS[method].indexed:
-            timer.both("dedup", "g", output="run", overwrite=True, method=method)
 
 
-def upkeep(record: Record, size: int) -> None:
-    """The verbs that do not search, on the gallery that `search_set` left."""
-    timer, first = Timer(record, {"set": next(iter(SETS)), "templates": size}), f"s{SEED}-000000"
+def dedups(timer: Timer, size: int) -> None:
+    """With the threshold calibrated and the indexes built."""
+    gpuiris.enroll("g", _synthetic(CLEAN, size))
+    for method in ("cascade", "sieve", "bloom"):
+        gpuiris.index("g", method)
+        timer.both("dedup", "g", output="run", overwrite=True, method=method)
+    timer.both("dedup", "g", output="run", overwrite=True, method="cascade", evasion=True)
+    timer.both("recluster", "g", "run", output="again", overwrite=True, threshold=0.3)
+
+
+def _subject(number: int) -> str:
+    return f"s{SEED}-{number:06}"
+
+
+def upkeep(timer: Timer) -> None:
+    """The verbs that do not search, on the gallery that `searches` left."""
     timer.both("info", "g")
-    timer.about(verify=True).both("info", "g", verify=True)
-    timer.both("index", "g", method="cascade")
+    timer.both("info", "g", verify=True)
     timer.both("export", "g", "e.npz", undo=_erase("e.npz"))
     _erase("e.npz")()
-    left, right = f"{first}-L1", f"{first}-R1"
+    left, right = f"{_subject(400)}-L1", f"{_subject(400)}-R1"
     timer.apart("compare", ["g", left, right], lambda: gpuiris.compare(left, right, "g"))
     timer.apart("remove", ["g", left], lambda: gpuiris.remove("g", right))
 
 
-def registry(record: Record, size: int) -> None:
-    """The verbs of a registry's daily work, on the same gallery."""
-    timer = Timer(record, {"set": next(iter(SETS)), "templates": size})
-    subjects = [f"s{SEED}-{number:06}" for number in range(1, 7)]
-    gpuiris.synth("visit.npz", count=4, seed=SEED, visit=1)
-    with np.load("visit.npz") as visit:
-        second_person = {name: array[2:] if array.ndim else array for name, array in visit.items()}
-    np.savez("visitor.npz", **second_person)
-    timer.both("verify", "g", subjects[0], "visitor.npz")
-    timer.both("show", "g", subjects[0])
-    timer.both("log", "g")
-    timer.both("repair", "g")
-    for number, name in enumerate(("command", "function")):
-        marks = f"subject_a,subject_b,mark\n{subjects[0]},{subjects[1 + number]},different\n"
-        Path(f"marks-{name}.csv").write_text(marks)
-        Path(f"labels-{name}.csv").write_text(f"id,subject\n{subjects[3]}-L1,{name}\n")
-        gpuiris.synth(f"applicants-{name}.npz", count=2 * APPLICANTS, seed=SEED + 1 + number)
-    timer.apart(
+def _night(timer: Timer, first_seed: int) -> None:
+    for seed in range(first_seed, first_seed + 3):
+        gpuiris.synth(f"applicants-{seed}.npz", count=2 * APPLICANTS, seed=seed)
+    # The first night indexes whatever has changed, which later ones need not.
+    gpuiris.admit("g", f"applicants-{first_seed}.npz", method="cascade")
+    timer.about(people=APPLICANTS, method="cascade").apart(
+        "admit",
+        ["g", f"applicants-{first_seed + 1}.npz", "-o", f"night-{seed}", "--method", "cascade"],
+        lambda: gpuiris.admit("g", f"applicants-{seed}.npz", output=f"n{seed}", method="cascade"),
+    )
+
+
+def _clear_lookalikes(timer: Timer) -> None:
+    """`decide`, with marks that let held applicants be enrolled."""
+    again = gpuiris.synth(count=4 * CLEARED, seed=SEED, visit=1, duplicates=0)
+    renamed = {name: np.strings.add("again-", again[name]) for name in ("ids", "subjects")}
+    pairs = gpuiris.admit("g", again | renamed, method="cascade").duplicates
+    marks = [f"{pair['subject_a']},{pair['subject_b']},different\n" for pair in pairs]
+    for name, lines in (("command", marks[:CLEARED]), ("function", marks[CLEARED:])):
+        Path(f"marks-{name}.csv").write_text("".join(["subject_a,subject_b,mark\n", *lines]))
+    before = len(gpuiris.Gallery("g"))
+    timer.about(marks=CLEARED).apart(
         "decide", ["g", "marks-command.csv"], lambda: gpuiris.decide("g", "marks-function.csv")
     )
+    assert len(gpuiris.Gallery("g")) > before + 2 * CLEARED
+
+
+def registry(timer: Timer, size: int) -> None:
+    """The verbs of a registry's daily work, on the same gallery."""
+    gpuiris.synth("visitor.npz", count=2, seed=SEED, visit=1)
+    timer.both("verify", "g", _subject(0), "visitor.npz")
+    _night(timer.about(held=0), SEED + 10)
+
+    held = size // RECORDS_PER_HELD
+    hold(Path("g"), _spliced_people(held, 2))
+    timer = timer.about(held=held)
+    _night(timer, SEED + 20)
+    timer.both("cases", "g", output="cases", overwrite=True)
+    timer.both("show", "g", _subject(0))
+    timer.both("log", "g")
+    timer.both("repair", "g")
+    _clear_lookalikes(timer)
+    for name in ("command", "function"):
+        Path(f"labels-{name}.csv").write_text(f"id,subject\n{_subject(401)}-L1,{name}\n")
     timer.apart(
         "relabel", ["g", "labels-command.csv"], lambda: gpuiris.relabel("g", "labels-function.csv")
     )
-    # An admission's threshold is stricter than a search's, so the first one tunes its own index.
-    gpuiris.admit("g", "visitor.npz", method="cascade", dry_run=True)
-    timer.about(people=APPLICANTS).apart(
-        "admit",
-        ["g", "applicants-command.npz", "-o", "admitted", "--method", "cascade"],
-        lambda: gpuiris.admit("g", "applicants-function.npz", method="cascade"),
+    timer.about(subject=True, scrub_all=True).apart(
+        "remove",
+        ["g", "--subject", _subject(402), "--scrub-all"],
+        lambda: gpuiris.remove("g", subject=_subject(403), scrub_all=True),
     )
-    timer.about(subject=True).apart(
-        "remove", ["g", "--subject", subjects[4]], lambda: gpuiris.remove("g", subject=subjects[5])
+    timer.both(
+        "remove",
+        "g",
+        held_before="2999-01-01",
+        undo=lambda: hold(Path("g"), _spliced_people(held, 3)),
     )
 
 
@@ -184,8 +239,7 @@ def others(record: Record) -> None:
 
     timer = Timer(record, {})
     timer.both("doctor")
-    for count in (SMALL, 100_000):
-        timer.about(templates=count).both("synth", "t.npz", count=count, overwrite=True)
+    timer.both("synth", "t.npz", count=MEDIUM, overwrite=True)
     Path("strips").mkdir()
     for number in range(SMALL):
         strip = np.random.default_rng([SEED, number]).integers(0, 256, (64, 512), np.uint8)
@@ -197,33 +251,45 @@ def others(record: Record) -> None:
     steps = '[[step]]\ncommand="enroll"\ninputs="t.npz"\n[[step]]\ncommand="dedup"\noutput="run"'
     Path("job.toml").write_text(f'gallery="g"\n{steps}')
     timer.both("run", "job.toml", undo=_erase("g", "run"))
-    timer.both("recluster", "g", "run", output="again", overwrite=True, threshold=0.3)
     timer.about(templates=20_000_000).both("plan", 20_000_000)
-    timer.about(templates=20_000).both("demo", "demo", undo=_erase("demo"))
-    for method in USUAL_METHODS:
-        line = ("dedup", "g", "-o", "run", "--overwrite", "--method", method)
-        fresh = os.environ | {"NUMBA_CACHE_DIR": str(Path(f"compiled-{method}").absolute())}
-        command(*line)
-        extra = command(*line, environment=fresh).seconds - command(*line).seconds
-        record.add(verb="first compilation", method=method, command_seconds=extra)
+    record.add(verb="demo", command=command("demo", "demo").cpu_seconds)
+    line = ("dedup", "g", "-o", "run", "--overwrite", "--method", "cascade")
+    fresh = os.environ | {"NUMBA_CACHE_DIR": str(Path("compiled").absolute())}
+    command(*line)
+    extra = command(*line, environment=fresh).cpu_seconds - command(*line).cpu_seconds
+    record.add(verb="first compilation", method="cascade", command=extra)
+
+
+@contextmanager
+def _in_empty_folder(record: Record, name: str, size: int) -> Iterator[Timer]:
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        yield Timer(record, {"set": name, "templates": size})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
     parser.add_argument("--large", type=int, default=1_000_000, help="the largest gallery")
-    parser.add_argument("--methods", nargs="*", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--methods", nargs="*", choices=list(METHODS), default=USUAL_METHODS)
     parser.add_argument("--output", type=Path, default=RESULTS / "everything.json")
     arguments = parser.parse_args()
-    record = Record(arguments.output.absolute())
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        others(record)
-    for name, (_, share) in SETS.items():
-        for size in (SMALL, round(share * arguments.large)):
-            with tempfile.TemporaryDirectory() as folder, chdir(folder):
-                search_set(record, name, size, arguments.methods)
-                if share == 1:
-                    upkeep(record, size)
-                    registry(record, size)
+    logging.getLogger("gpuiris").setLevel(logging.ERROR)
+    record, parts = Record(arguments.output.absolute()), arguments.parts
+    for part, size in (("small", SMALL), ("large", arguments.large)):
+        if part in parts:
+            with _in_empty_folder(record, CLEAN, size) as timer:
+                searches(timer, CLEAN, size, arguments.methods)
+                registry(timer, size)
+                upkeep(timer)
+    for size in (SMALL, MEDIUM) if "dedup" in parts else ():
+        with _in_empty_folder(record, CLEAN, size) as timer:
+            dedups(timer, size)
+    for name in [name for name in SETS if name != CLEAN] if "sets" in parts else ():
+        with _in_empty_folder(record, name, MEDIUM) as timer:
+            searches(timer, name, MEDIUM, arguments.methods)
+    if "others" in parts:
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            others(record)
 
 
 if __name__ == "__main__":

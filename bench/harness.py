@@ -3,7 +3,7 @@
 import argparse
 import json
 import platform
-import runpy
+import resource
 import subprocess
 import sys
 import time
@@ -13,21 +13,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import gpuiris
-from gpuiris.core.templates import Templates
 from gpuiris.core.threads import usable_cores
-from gpuiris.signals import distractors
 
 RESULTS = Path(__file__).with_name("results")
 
 
 @dataclass(frozen=True)
 class Timing:
-    """`private_gb` is the peak of all the command's processes, without mapped files."""
+    """`cpu_seconds` is the time of all the command's threads, which a busy machine changes far
+    less than it does `seconds`. `private_gb` is the peak of its processes, without mapped files."""
 
     seconds: float
+    cpu_seconds: float
     private_gb: float
 
 
@@ -39,6 +37,18 @@ def _private_bytes(process: Any) -> int:
     except psutil.NoSuchProcess:
         return 0
     return sum(memory.rss - memory.shared for memory in memories)
+
+
+def _cpu_seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def cpu_seconds(action: Callable[[], object]) -> float:
+    """Of all this process's threads."""
+    started = time.process_time()
+    action()
+    return time.process_time() - started
 
 
 def flags(options: dict[str, float] | None = None, **keywords: Any) -> list[str]:
@@ -54,7 +64,7 @@ def command(*arguments: Any, environment: dict[str, str] | None = None) -> Timin
     import psutil
 
     line = [sys.executable, "-m", "gpuiris", *map(str, arguments)]
-    started, peak = time.perf_counter(), 0
+    started, used_before, peak = time.perf_counter(), _cpu_seconds_of_children(), 0
     process = psutil.Popen(line, stdout=subprocess.DEVNULL, env=environment)
     while True:
         try:
@@ -64,34 +74,17 @@ def command(*arguments: Any, environment: dict[str, str] | None = None) -> Timin
             peak = max(peak, _private_bytes(process))
     if status:
         raise subprocess.CalledProcessError(status, line)
-    return Timing(round(time.perf_counter() - started, 2), round(peak / 1e9, 2))
+    seconds, used = time.perf_counter() - started, _cpu_seconds_of_children() - used_before
+    return Timing(round(seconds, 2), round(used, 2), round(peak / 1e9, 2))
 
 
-def real_data(
-    description: str | None, results: str
-) -> tuple["Record", list[Path], Callable[..., Any]]:
-    """From the command line: the record, the real files, and the function that splices them."""
+def real_data(description: str | None, results: str) -> tuple["Record", list[Path]]:
+    """From the command line: the record, and the real files."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--real", type=Path, nargs="*", default=[], help="labelled .npz files")
-    parser.add_argument("--splicer", type=Path, help="a script to make distractors, if not ours")
     parser.add_argument("--output", type=Path, default=RESULTS / results)
     arguments = parser.parse_args()
-
-    def splice(real: Any, count: int, seed: int) -> Any:
-        if arguments.splicer:
-            tool = runpy.run_path(str(arguments.splicer))
-            return tool["splice"](real["codes"], real["masks"], count, seed)
-        made = distractors.splice(Templates.pack(real["codes"], real["masks"]), count, seed)
-        return {
-            "codes": made.codes,
-            "masks": made.masks,
-            "columns": np.array(made.columns),
-            "ids": np.array([f"x{seed}-{row}" for row in range(count)]),
-            "subjects": np.array([f"x{seed}-person{row // 2}" for row in range(count)]),
-            "eyes": np.resize(["L", "R"], count),
-        }
-
-    return Record(arguments.output), arguments.real, splice
+    return Record(arguments.output), arguments.real
 
 
 def machine() -> dict[str, Any]:

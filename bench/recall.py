@@ -91,7 +91,7 @@ def kept(setup: Setup, probes: Templates) -> tuple[int, int]:
 
 
 def main() -> None:
-    record, paths, _ = real_data(__doc__, "recall.json")
+    record, paths = real_data(__doc__, "recall.json")
     for path in paths:
         with tempfile.TemporaryDirectory() as folder:
             gpuiris.enroll(Path(folder, "g"), path)

@@ -9,14 +9,13 @@ import logging
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import gpuiris
-from bench.harness import RESULTS, Record
+from bench.harness import RESULTS, Record, cpu_seconds
 from gpuiris.core.records import Labels, Records
 from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Templates
@@ -47,12 +46,6 @@ def hold(gallery: Path, records: Records) -> None:
         hits = Hits.of(register.captures_of(added), rows % writer.end, bits // 5, bits, 0 * bits)
         register.matches = Matches.join([register.matches, Matches.of(hits, 0 * bits)])
         writer.commit("admit")
-
-
-def cpu_seconds(action: Callable[[], object]) -> float:
-    started = time.process_time()
-    action()
-    return time.process_time() - started
 
 
 def measure(record: Record, real: Templates, folder: Path, sizes: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Time and memory of whole commands on synthetic galleries of up to five million templates."""
+"""Time and memory of whole commands on synthetic galleries."""
 
 import argparse
 import base64
@@ -16,10 +16,8 @@ import numpy as np
 import gpuiris
 from bench.harness import RESULTS, Record, command
 from gpuiris.core.templates import Templates
-from gpuiris.signals.distractors import splice
 
 SEED = 77
-MILLION = 1_000_000
 
 
 def _run(record: Record, task: str, *arguments: Any, **facts: Any) -> None:
@@ -77,33 +75,6 @@ def workers(record: Record) -> None:
         record.add(task="exhaustive dedup", templates=40_000, on=name, **facts)
 
 
-def _more_people(sources: Templates, step: int) -> str:
-    """Another million, spliced from `sources`, which is far faster than `synth`."""
-    made = splice(sources, MILLION, step)
-    np.savez(f"t{step}.npz", codes=made.codes, masks=made.masks, columns=made.columns)
-    return f"t{step}.npz"
-
-
-def large(record: Record) -> None:
-    """The gallery grows by appends, and is searched at each size."""
-    probes, size = {"exhaustive": _probes(128), "cascade": _probes(2048)}, 0
-    _run(record, "synth", "synth", "t.npz", "--count", MILLION, "--seed", SEED, templates=MILLION)
-    arrays = gpuiris.synth(count=4096, seed=SEED + 1)
-    sources = Templates(arrays["codes"], arrays["masks"], int(arrays["columns"]))
-    for steps in ([], [1], [2, 3, 4]):
-        files = [_more_people(sources, step) for step in steps] or ["t.npz"]
-        size += MILLION * len(files)
-        os.sync()
-        _run(record, "enroll", "enroll", "g", *files, added=MILLION * len(files), templates=size)
-        for step in steps:
-            Path(f"t{step}.npz").unlink()
-        _run(record, "index", "index", "g", "--method", "cascade", templates=size)
-        for method, file in probes.items():
-            line = ("identify", "g", file, "-o", "h.csv", "--overwrite", "--method", method)
-            _run(record, "identify", *line, method=method, probes=int(file[1:-4]), templates=size)
-    _run(record, "verify", "info", "g", "--verify", templates=size)
-
-
 def formats(record: Record) -> None:
     """Enrolment of open-iris's records as JSON Lines."""
     arrays = gpuiris.synth(count=10_000, rows=64, columns=256, seed=SEED)
@@ -121,7 +92,7 @@ def formats(record: Record) -> None:
 
 
 PARTS: dict[str, Callable[[Record], None]] = {
-    part.__name__: part for part in (dedup, workers, large, formats)
+    part.__name__: part for part in (dedup, workers, formats)
 }
 
 

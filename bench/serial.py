@@ -54,7 +54,7 @@ def serial_share(search: Callable[[], Any]) -> float:
 
 
 def main() -> None:
-    record, paths, _ = real_data(__doc__, "serial.json")
+    record, paths = real_data(__doc__, "serial.json")
     for path in paths:
         with np.load(path) as real, tempfile.TemporaryDirectory() as folder:
             sources = Templates.pack(real["codes"], real["masks"])
