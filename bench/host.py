@@ -110,7 +110,7 @@ def measure(
 
 def measure_identify(tuned: Setup, count: int, probe_count: int, filed: bool) -> dict[str, float]:
     """Probes that are not in the gallery, which the driver must get to its workers. They are
-    `filed`, as `identify` reads them, or else in memory, as `admit` makes them."""
+    `filed`, as those of `identify` and `admit` are, or else in memory."""
     cupy, gallery = StandIn(), _repeated(tuned.gallery, count)
     setup = replace(tuned, gallery=gallery, backend=CudaBackend(Device(cupy), {}))
     probes = gallery.templates(np.arange(probe_count) % tuned.gallery.end)
@@ -201,7 +201,7 @@ def report(count: int, segment_rows: int = 1 << 16) -> dict[str, Any]:
         on_dask: dict[str, Callable[[], dict[str, float]]] = {
             "dask": lambda: measure(cascade, count, workers=1),
             "dask_identify": lambda: measure_identify(cascade, count, probe_count, filed=True),
-            "dask_admit": lambda: measure_identify(cascade, count, probe_count, filed=False),
+            "dask_probes_in_memory": lambda: measure_identify(cascade, count, probe_count, filed=False),
         }
         return {
             "templates": _repeated(segment, count).end,
