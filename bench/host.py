@@ -201,7 +201,9 @@ def report(count: int, segment_rows: int = 1 << 16) -> dict[str, Any]:
         on_dask: dict[str, Callable[[], dict[str, float]]] = {
             "dask": lambda: measure(cascade, count, workers=1),
             "dask_identify": lambda: measure_identify(cascade, count, probe_count, filed=True),
-            "dask_probes_in_memory": lambda: measure_identify(cascade, count, probe_count, filed=False),
+            "dask_probes_in_memory": lambda: measure_identify(
+                cascade, count, probe_count, filed=False
+            ),
         }
         return {
             "templates": _repeated(segment, count).end,
