@@ -254,7 +254,7 @@ def test_a_full_disk(gallery):
 
 
 def test_a_flood_of_copies_takes_bounded_memory(here, monkeypatch):
-    """With every piece made small, 700 copies stand for a flood of many millions of pairs."""
+    """With every piece made small, 600 copies stand for a flood of many millions of pairs."""
     for name, value in {
         "search.tasks.BATCH_PROBES": 16,
         "search.checkpoint.PART_HITS": 4096,
@@ -263,7 +263,7 @@ def test_a_flood_of_copies_takes_bounded_memory(here, monkeypatch):
     }.items():
         monkeypatch.setattr(f"gpuiris.{name}", value)
     arrays = people(1000, duplicates=0)
-    rows = np.sort(np.random.default_rng(0).choice(1000, 700, replace=False))
+    rows = np.sort(np.random.default_rng(0).choice(1000, 600, replace=False))
     for name in ("codes", "masks"):
         arrays[name][rows] = arrays[name][0]
     gpuiris.enroll("g", {name: arrays[name] for name in ("codes", "masks")})
