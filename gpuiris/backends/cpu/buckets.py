@@ -14,7 +14,7 @@ from numba import types
 from gpuiris.backends.cpu import shorts as s
 from gpuiris.backends.cpu import vectors as v
 from gpuiris.backends.cpu.shorts import I32, SHORTS, emit_transposed
-from gpuiris.backends.cpu.spectra import DIRECTION_MASK, LINE_BYTES, parts
+from gpuiris.backends.cpu.spectra import DIRECTION_MASK, LINE_BYTES, SIGN_WORDS, parts
 from gpuiris.backends.cpu.vectors import BYTES, I64, REGISTER, WORDS, helper, kernel, primitive
 from gpuiris.backends.spectra import (
     DIMENSIONS,
@@ -23,13 +23,11 @@ from gpuiris.backends.spectra import (
     OVERFULL,
     RANKS,
     SEARCHING,
-    SIGN_BITS,
 )
 from gpuiris.core.templates import Array
 
 WIDTH_BITS = 3  # a group's entry is a line's number, and below it the number of its buckets there
 MAX_LINES = 1 << 32 - WIDTH_BITS
-SIGN_WORDS = SIGN_BITS // 64
 TILE_BYTES = SIGN_WORDS * BYTES  # the signs of WORDS rows, a word of each to a register
 AT_ONCE = 3  # probes' lines that pass over a bucket's rows together
 AHEAD = 32  # lines that are on their way from memory
@@ -105,28 +103,46 @@ def _gather_tile(builder: Any, lines: Any, members: Any, target: Any) -> None:
                 v.emit_store(builder, builder.add(target, I64(word * BYTES)), value)
 
 
-@primitive(v.word, v.word, v.word, v.word)
-def _close_rows(builder: Any, tile: Any, line: Any, most_differing: Any) -> Any:
-    """A bit for each row of the tile, set if few enough of its signs differ from the line's."""
-    total = REGISTER(None)
-    for word in range(SIGN_WORDS):
+@primitive(v.vector, v.word, v.word)
+def _differing(builder: Any, tile: Any, line: Any) -> Any:
+    """For each row of the tile, how many of its signs differ from the line's.
+
+    Full adders reduce the seven words to one of sums and three of carries, so that only four are
+    counted. A line holds the running XOR in its even words, which makes each sum one operation.
+    """
+
+    def differences(word: int) -> Any:
         signs = v.emit_splat(builder, v.emit_load(builder, builder.add(line, I64(8 * word)), I64))
-        differing = builder.xor(signs, v.emit_load(builder, builder.add(tile, I64(word * BYTES))))
-        ones = v.emit_call(builder, f"llvm.ctpop.v{WORDS}i64", REGISTER, differing)
-        total = builder.add(total, ones)
-    close = builder.icmp_signed("<=", total, v.emit_splat(builder, most_differing))
+        return builder.xor(signs, v.emit_load(builder, builder.add(tile, I64(word * BYTES))))
+
+    def ones(bits: Any) -> Any:
+        return v.emit_call(builder, f"llvm.ctpop.v{WORDS}i64", REGISTER, bits)
+
+    sums, twos = differences(0), REGISTER(None)
+    for word in range(1, SIGN_WORDS, 2):
+        next_sums = differences(word + 1)
+        carries = v.emit_carry(builder, differences(word), sums, next_sums)
+        sums, twos = next_sums, builder.add(twos, ones(carries))
+    return builder.add(builder.add(twos, twos), ones(sums))
+
+
+@primitive(v.word, v.vector, v.word)
+def _at_most(builder: Any, counts: Any, most: Any) -> Any:
+    """A bit for each of the `counts`."""
+    close = builder.icmp_signed("<=", counts, v.emit_splat(builder, most))
     return builder.zext(builder.bitcast(close, ir.IntType(WORDS)), I64)
 
 
 @helper
 def _next_close(tile: int, stop: int, a: int, b: int, c: int, most: int) -> tuple[int, int]:
-    """The first tile that has a row close to one of three lines, and `_close_rows` of each.
+    """The first tile that has a row close to one of three lines, and a bit for each such pair.
 
     Nothing is written here, so the compiler keeps the lines in registers.
     """
     while tile < stop:
-        close = _close_rows(tile, a, most), _close_rows(tile, b, most), _close_rows(tile, c, most)
-        if close[0] | close[1] | close[2]:
+        of_a, of_b, of_c = _differing(tile, a), _differing(tile, b), _differing(tile, c)
+        if _at_most(s.smaller(s.smaller(of_a, of_b), of_c), most):
+            close = _at_most(of_a, most), _at_most(of_b, most), _at_most(of_c, most)
             return tile, close[0] | close[1] << WORDS | close[2] << 2 * WORDS
         tile += TILE_BYTES
     return tile, 0

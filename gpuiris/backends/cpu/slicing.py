@@ -33,12 +33,8 @@ def _full_add(builder: Any, a: Any, b: Any, c: Any, invert: bool = False) -> tup
     """The sum and carry of three planes; with `invert`, of `a`, `b` and the complement of `c`."""
     if WORDS == 8:
         # Left to itself LLVM shares b ^ c between the results, which doubles the instructions.
-        def logic(table: int, *values: Any) -> Any:
-            name = "llvm.x86.avx512.pternlog.q.512"
-            return v.emit_call(builder, name, REGISTER, *values, ir.IntType(32)(table))
-
-        low = logic(0x69 if invert else 0x96, a, b, c)
-        return low, logic(0x71 if invert else 0xD4, b, c, low)
+        low = v.emit_logic(builder, 0x69 if invert else 0x96, a, b, c)
+        return low, v.emit_logic(builder, 0x71 if invert else 0xD4, b, c, low)
     c = builder.not_(c) if invert else c
     odd = builder.xor(b, c)
     return builder.xor(odd, a), builder.or_(builder.and_(b, c), builder.and_(odd, a))

@@ -1,7 +1,8 @@
 """Makes spectra, and ranks them for a round of the sieve. The rule is in `backends/spectra.py`.
 
 Ranking gives each version a *line* of eight words, which is one cache line: its signs, and in the
-last word its `RANKS` strongest directions of the second list, the strongest lowest.
+last word its `RANKS` strongest directions of the second list, the strongest lowest. Each even
+word of signs is stored as the XOR of itself and all those before it, for `buckets._differing`.
 """
 
 from functools import lru_cache
@@ -27,6 +28,7 @@ from gpuiris.backends.spectra import (
 from gpuiris.core.templates import Array, Templates
 
 LINE_BYTES = 64
+SIGN_WORDS = SIGN_BITS // 64
 DIRECTION_MASK = (1 << DIRECTION_BITS) - 1
 TOGETHER = 64  # templates whose rows are mixed at once
 SHORT_SUM_BYTES = 128  # of a row, whose waves add up within int16
@@ -190,6 +192,13 @@ def _pack_line(values: int, keys: int, out: int) -> None:
             sign = v.both(v.load(values + (16 * part + bit) * BYTES), s.splat(0x8000))
             bits = v.either(s.shift_right(bits, s.splat(1)), sign)
         v.store(out + part * BYTES, bits)
+    for part in range(4):
+        running = v.splat(0)
+        for word in range(SIGN_WORDS):
+            at = out + (4 * word + part) * BYTES
+            running = v.differ(running, v.load(at))
+            if word % 2 == 0:
+                v.store(at, running)
     for part in range(4):
         bits = v.splat(0)
         for rank in range(RANKS):

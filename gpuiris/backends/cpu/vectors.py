@@ -117,6 +117,19 @@ def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
+def emit_logic(builder: Any, table: int, a: Any, b: Any, c: Any) -> Any:
+    """Any function of three bits, by its truth `table`, as one instruction. Only for AVX-512."""
+    name = "llvm.x86.avx512.pternlog.q.512"
+    return emit_call(builder, name, REGISTER, a, b, c, ir.IntType(32)(table))
+
+
+def emit_carry(builder: Any, a: Any, b: Any, low: Any) -> Any:
+    """A full adder's carry, from two of its three inputs and their sum."""
+    if WORDS == 8:
+        return emit_logic(builder, 0xD4, a, b, low)
+    return builder.or_(builder.and_(a, b), builder.and_(builder.xor(a, b), builder.not_(low)))
+
+
 def _operation(name: str) -> Callable[..., Any]:
     return primitive(vector, vector, vector)(lambda builder, a, b: getattr(builder, name)(a, b))
 
