@@ -8,7 +8,7 @@
 // between buckets. Each tile of queries then meets the tiles of rows that hold any of its buckets.
 
 constexpr int DIMENSIONS = 512, COMPONENTS = 256, SIGN_BITS = 448, RANKS = 7, DIRECTION_BITS = 9;
-constexpr int MAGNITUDE_SHIFT = 5, MAX_MAGNITUDE = 127, TURN_SHIFT = 6, LENGTH = 362;
+constexpr int MAGNITUDE_SHIFT = 5, MAX_MAGNITUDE = 127, TURN_SHIFT = 6, LENGTH = 362, PEAK_LIMIT = 4;
 constexpr int SIGN_WORDS = SIGN_BITS / 32, LINE_WORDS = 16, BALLAST = 32 * LINE_WORDS - SIGN_BITS;
 constexpr int NO_DIRECTION = -1, EMPTY_SLOT = 0, UNREACHABLE = 1 << 29;
 constexpr int SEARCHING = 1, OVERFULL = 2;  // a probe's state
@@ -28,13 +28,22 @@ struct Line {
   }
 };
 
+// Every thread of a block of COMPONENTS must call. `shared` has a place for each, and serves once.
+__device__ __forceinline__ i64 sum_over_components(i64 own, i64* shared) {
+  shared[threadIdx.x] = own;
+  __syncthreads();
+  i64 total = 0;
+  for (int i = 0; i < COMPONENTS; i++) total += shared[i];
+  return total;
+}
+
 // A block of COMPONENTS threads makes one spectrum, a row of the template at a time. `waves` is
 // [columns][wave_parts], and `mixes` [COMPONENTS][rows][2].
 extern "C" __global__ void __launch_bounds__(COMPONENTS)
     spectra(const u8* codes, const u8* masks, int rows, int row_bytes, int columns, const i8* waves, int wave_parts,
             const int* wave_of, const i8* mixes, i8* out) {
   __shared__ int sums[DIMENSIONS];
-  __shared__ i64 squares[COMPONENTS];
+  __shared__ i64 magnitudes[COMPONENTS], squares[COMPONENTS];
   const int k = threadIdx.x;
   int real = 0, imaginary = 0;
   for (int row = 0; row < rows; row++) {
@@ -53,11 +62,14 @@ extern "C" __global__ void __launch_bounds__(COMPONENTS)
     real += re * a - im * b, imaginary += re * b + im * a;
     __syncthreads();
   }
-  squares[k] = (i64)real * real + (i64)imaginary * imaginary;
-  __syncthreads();
-  i64 total = 0;
-  for (int i = 0; i < COMPONENTS; i++) total += squares[i];
-  const double scale = LENGTH / sqrt((double)most(total, (i64)1));
+  const i64 magnitude = (i64)sqrt((double)((i64)real * real + (i64)imaginary * imaginary));
+  const i64 limit = PEAK_LIMIT * sum_over_components(magnitude, magnitudes) / COMPONENTS;
+  if (magnitude > limit) {
+    const double reduction = (double)limit / magnitude;
+    real = (int)rint(real * reduction), imaginary = (int)rint(imaginary * reduction);
+  }
+  const i64 power = sum_over_components((i64)real * real + (i64)imaginary * imaginary, squares);
+  const double scale = LENGTH / sqrt((double)most(power, (i64)1));
   out += (i64)blockIdx.x * DIMENSIONS + 2 * k;
   out[0] = (i8)most(-127.0, least(127.0, rint(real * scale)));
   out[1] = (i8)most(-127.0, least(127.0, rint(imaginary * scale)));

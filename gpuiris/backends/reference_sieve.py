@@ -8,11 +8,13 @@ import numpy as np
 
 from gpuiris.backends.blocks import Block
 from gpuiris.backends.spectra import (
+    COMPONENTS,
     DIMENSIONS,
     DIRECTION_BITS,
     LENGTH,
     MAGNITUDE_SHIFT,
     MAX_MAGNITUDE,
+    PEAK_LIMIT,
     SIGN_BITS,
     TURN_SHIFT,
     Basis,
@@ -32,6 +34,14 @@ def _complex(parts: Array) -> Array:
     return parts.astype(np.float64, order="C").view(np.complex128)
 
 
+def _without_peaks(values: Array) -> Array:
+    parts = values.reshape(len(values), COMPONENTS, 2)
+    magnitudes = np.floor(np.sqrt(np.square(parts.astype(np.int64)).sum(axis=2, keepdims=True)))
+    limits = PEAK_LIMIT * magnitudes.sum(axis=1, keepdims=True) // COMPONENTS
+    scales = np.minimum(limits / np.maximum(magnitudes, 1), 1)
+    return np.asarray(np.rint(parts * scales).reshape(values.shape))
+
+
 def spectra(templates: Templates, basis: Basis) -> Array:
     waves, mixes = basis.waves.reshape(templates.columns, -1), _complex(basis.mixes)[..., 0]
     out = np.empty((len(templates), DIMENSIONS), np.int8)
@@ -39,7 +49,7 @@ def spectra(templates: Templates, basis: Basis) -> Array:
         codes, masks = templates[chunk].unpack()
         sums = _complex((2 * codes.astype(np.float32) - 1) * masks @ waves.astype(np.float32))
         components = np.einsum("nrk,kr->nk", sums[..., basis.wave_of], mixes, order="C")
-        values = components.view(np.float64)
+        values = _without_peaks(components.view(np.float64))
         squares = np.square(values.astype(np.int64)).sum(axis=1, keepdims=True)
         out[chunk] = np.rint(values * (LENGTH / np.sqrt(np.maximum(squares, 1)))).clip(-127, 127)
     return out

@@ -29,6 +29,7 @@ from gpuiris.core.threads import parallel
 DIMENSIONS = 512  # of a spectrum: the real and imaginary part of each component in turn
 COMPONENTS = DIMENSIONS // 2
 LENGTH = 362  # of a spectrum, so that its int8 values have a deviation of 16
+PEAK_LIMIT = 4  # on a component's magnitude, as a multiple of the spectrum's mean magnitude
 SIGN_BITS = 448
 RANKS = 7  # of each list, that can lead to a bucket
 DIRECTION_BITS = 9  # a direction is 2 * coordinate, plus one if the value is negative
@@ -48,8 +49,12 @@ class Basis:
     2): the complex weight of each row in it.
 
     With a code written as +1, -1, and 0 where masked, a component is the sum of every bit times
-    its row's weight and its column's wave. The sums are exact. They are then multiplied, as
-    float64, by LENGTH / sqrt(the sum of their squares), and rounded to int8.
+    its row's weight and its column's wave. The sums are exact. Two scalings follow,
+    each in float64 and rounded to integers.
+
+    First, a component whose magnitude is over `PEAK_LIMIT` times their mean is scaled down to that.
+    Both are rounded down. An unmasked reflection would otherwise swamp the rest with a few peaks.
+    Then the whole is multiplied by LENGTH / sqrt(the sum of its squares), and clipped to int8.
     """
 
     geometry: Geometry

@@ -60,6 +60,17 @@ def test_spectra_equal_the_reference(backend, shape):
     assert lengths[3] == 0 and np.allclose(np.delete(lengths, 3), LENGTH, rtol=0.01)
 
 
+def test_a_reflection_does_not_swamp_the_spectrum(backend):
+    clean = textured(70, 20, 512)
+    codes, masks = clean.unpack()
+    codes[..., 100:330] = True
+    basis, spoiled = basis_of(clean), Templates.pack(codes, masks)
+    spectra = backend.spectra(spoiled, basis)
+    assert np.array_equal(spectra, REFERENCE.spectra(spoiled, basis))
+    correlations = (spectra / LENGTH * backend.spectra(clean, basis) / LENGTH).sum(axis=1)
+    assert correlations.mean() > 0.57  # 0.55 if the peaks are not limited
+
+
 def check_sifting(backend, case):
     templates, spectra, sifting = case
     blocks = [

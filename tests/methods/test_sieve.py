@@ -70,11 +70,12 @@ def test_the_sizes_of_a_million_keep_the_recall_and_nearly_all_real_mates(standa
 
 
 def test_heavy_masks_are_sifted_too(standard):
-    mates = packed(400, rows=20, columns=512, rotation=8, hard=True, visit=1)
-    heavy = Templates(mates.codes, mates.masks * (np.arange(64) < 20), 512)
+    mates = packed(800, rows=20, columns=512, rotation=8, hard=True, visit=1)
+    sectors = (np.arange(64) + np.arange(800)[:, None, None]) % 64 < 20
+    heavy = Templates(mates.codes, mates.masks * sectors, 512)
     found, matches = kept(with_options(standard, **MILLION), heavy)
     assert standard.method.unindexed(heavy.valid_bits).mean() > 0.5
-    assert found >= 0.95 * matches > 50  # all of them are near the threshold, as planted mates are
+    assert found >= 0.95 * matches > 150  # they are all near the threshold, as planted mates are
 
 
 def test_recall_sets_the_share_of_planted_mates(standard):
@@ -122,10 +123,11 @@ def test_real_matches_are_kept_with_the_sizes_of_a_million(iitd, here):
 
 @pytest.fixture
 def enrolled(here, small_segments):
-    """Three segments, with a few heavy masks, and 40 copies of one code: too many for the slots."""
+    """Three segments, with a few heavy masks, and 42 copies of one code: too many for the slots."""
     arrays = people(600, captures=2, hard=True, rows=20, columns=128)
     arrays["masks"][7::50] &= np.arange(128) < 16
-    arrays["codes"][300:340], arrays["masks"][300:340] = arrays["codes"][1], arrays["masks"][1]
+    copies = np.r_[0, 300:340]
+    arrays["codes"][copies], arrays["masks"][copies] = arrays["codes"][1], arrays["masks"][1]
     gpuiris.enroll("g", arrays)
     return arrays
 
@@ -145,7 +147,7 @@ def test_tables_do_not_depend_on_memory_workers_or_a_stop(enrolled, monkeypatch)
     assert pair_set(whole.pairs) < pair_set(exact.pairs) and len(whole.pairs) > 900
     certain = set(enrolled["ids"][300:340])
     assert not any(set(pair) <= certain | set(pair[2:]) for pair in missed)
-    assert whole.summary["workload"]["overfull_probes"] == 9  # a second capture makes 42 alike
+    assert whole.summary["workload"]["overfull_probes"] == 9  # they meet over 32 of the copies
     assert whole.summary["estimated_misses"]["rate"] > 0.2
 
     monkeypatch.setattr(BUDGET, "max_bytes", 500_000)  # a block is a segment; a range, two batches

@@ -7,7 +7,6 @@ planes, least significant first, so one logic instruction advances a sum for all
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 

@@ -20,6 +20,7 @@ from gpuiris.backends.spectra import (
     LENGTH,
     MAGNITUDE_SHIFT,
     MAX_MAGNITUDE,
+    PEAK_LIMIT,
     RANKS,
     SIGN_BITS,
     TURN_SHIFT,
@@ -64,6 +65,21 @@ def _add_waves(code: Array, mask: Array, first: int, table: Array, sums: Array) 
         v.store(v.address(sums) + at, total)
 
 
+@helper
+def _limit_peaks(values: Array, magnitudes: Array) -> None:
+    """In one spectrum. `magnitudes` is scratch."""
+    total = 0
+    for k in range(COMPONENTS):
+        power = np.int64(values[2 * k]) ** 2 + np.int64(values[2 * k + 1]) ** 2
+        magnitudes[k] = np.sqrt(np.float64(power))
+        total += magnitudes[k]
+    limit = PEAK_LIMIT * total // COMPONENTS
+    for k in range(COMPONENTS):
+        if magnitudes[k] > limit:
+            for index in (2 * k, 2 * k + 1):
+                values[index] = np.rint(values[index] * (limit / magnitudes[k]))
+
+
 @kernel
 def _spectra(
     codes: Array, masks: Array, table: Array, wave_of: Array, mixes: Array, out: Array
@@ -72,6 +88,7 @@ def _spectra(
     short_sums = np.empty(table.shape[2], np.int16)
     sums = np.empty((width, TOGETHER), np.int32)
     values = np.empty((DIMENSIONS, TOGETHER), np.int32)
+    magnitudes = np.empty(COMPONENTS, np.int64)
     for start in range(0, len(codes), TOGETHER):
         count = min(TOGETHER, len(codes) - start)
         values[:] = 0
@@ -91,6 +108,7 @@ def _spectra(
                     real[member] += re[member] * a - im[member] * b
                     imaginary[member] += re[member] * b + im[member] * a
         for member in range(count):
+            _limit_peaks(values[:, member], magnitudes)
             squares = np.int64(0)
             for index in range(DIMENSIONS):
                 squares += np.int64(values[index, member]) ** 2

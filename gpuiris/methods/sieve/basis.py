@@ -20,6 +20,9 @@ MAX_ROWS = 256
 # buckets, and impostors would meet more often. At 0.5 all count alike, and real mates, which
 # agree best in the strongest, would meet less often.
 WHITENING = 0.25
+# The deviation, in radians, of a rotation that varies round the eye. It blurs the phase of high
+# frequencies, so low ones are preferred. A larger value would lose more mates to reflections.
+WOBBLE = 1 / 40
 
 
 def _usable_frequencies(geometry: Geometry) -> int:
@@ -33,8 +36,8 @@ def has_spectrum(geometry: Geometry) -> bool:
 
 
 def fit_basis(sample: Templates) -> str:
-    """The principal components of the rows at each frequency, and of all those the strongest.
-    The text holds their frequencies and then their mixes."""
+    """The principal components of the rows at each frequency, and of all those the strongest
+    after `WOBBLE`. The text holds their frequencies and then their mixes."""
     geometry, usable = sample.geometry, _usable_frequencies(sample.geometry)
     covariances = np.zeros((usable, geometry.rows, geometry.rows), np.complex128)
     for chunk in chunks(len(sample), geometry.chunk_rows):
@@ -43,10 +46,12 @@ def fit_basis(sample: Templates) -> str:
         by_frequency = np.ascontiguousarray(waves.T)
         covariances += by_frequency @ by_frequency.conj().swapaxes(1, 2)
     powers, vectors = np.linalg.eigh(covariances)
-    strongest = np.sort(np.argsort(-powers, None, "stable")[:COMPONENTS])
+    coherence = np.exp(-((WOBBLE * np.arange(1, usable + 1)) ** 2) / 2)
+    strongest = np.sort(np.argsort(-powers * coherence[:, None] ** 2, None, "stable")[:COMPONENTS])
     frequency, vector = np.unravel_index(strongest, powers.shape)
     power = np.maximum(powers[frequency, vector], 1e-3 * powers.max() + 1e-9)
-    mixes = vectors[frequency, :, vector].conj() / power[:, None] ** WHITENING
+    weights = np.sqrt(coherence[frequency]) / power**WHITENING
+    mixes = vectors[frequency, :, vector].conj() * weights[:, None]
     parts = np.stack([mixes.real, mixes.imag], axis=-1)
     whole = np.rint(127 * parts / np.abs(parts).max()).astype(np.int8)
     return base64.b64encode((frequency + 1).astype("<u2").tobytes() + whole.tobytes()).decode()
