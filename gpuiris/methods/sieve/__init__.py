@@ -14,7 +14,7 @@ import numpy as np
 from gpuiris.backends.blocks import Block, Part
 from gpuiris.backends.protocol import Backend
 from gpuiris.backends.sketches import LEVELS
-from gpuiris.backends.spectra import COMPONENTS, FULL_CORRELATION, RANKS, Sifting
+from gpuiris.backends.spectra import COMPONENTS, RANKS, Sifting
 from gpuiris.core.scores import Hits, Scoring
 from gpuiris.core.templates import Array, Geometry
 from gpuiris.gallery import Gallery
@@ -83,10 +83,10 @@ class Sieve(Method):
         basis = SpectrumIndex.of(gallery).basis
         return SieveTuner(gallery.settled(), backend, goal.for_tuning(), basis, self.recall)
 
-    def _choose(
+    def _shortlist(
         self, gallery: Gallery, backend: Backend, goal: Goal, workload: Workload
-    ) -> costs.Choice | str:
-        """The sizes for a search, or the reason why it is not to be sifted."""
+    ) -> list[costs.Choice] | str:
+        """Good sizes for a search, or the reason why it is not to be sifted."""
         if goal.top or goal.keep_all_scored:
             return "buckets find matches, and do not rank"
         if not has_spectrum(goal.scoring.geometry):
@@ -103,27 +103,29 @@ class Sieve(Method):
             budget = math.inf
         elif workload.probes < LEAST_PROBES or least > budget:
             return UNPAID
-        if not (choice := self._tuner(gallery, backend, goal).choose(workload, self.pinned)):
+        if not (choices := self._tuner(gallery, backend, goal).shortlist(workload, self.pinned)):
             return UNREACHABLE
-        return choice if choice.nanoseconds <= budget else UNPAID
+        return choices if choices[0].nanoseconds <= budget else UNPAID
 
     def for_search(
         self, gallery: Gallery, backend: Backend, goal: Goal, workload: Workload
     ) -> Self:
         plain = type(self)(self.recall, self.cascade, self.pinned)
-        choice = self._choose(gallery, backend, goal, workload)
-        if isinstance(choice, str):
-            return replace(plain, reason=choice)
-        sized, tuner = replace(plain, **choice.sizes._asdict()), self._tuner(gallery, backend, goal)
-        rounds = self.pinned.get("rounds") or tuner.rounds(choice, sized.sifting(gallery, goal))
-        return replace(sized, rounds=rounds) if rounds else replace(plain, reason=UNREACHABLE)
+        choices = self._shortlist(gallery, backend, goal, workload)
+        if isinstance(choices, str):
+            return replace(plain, reason=choices)
+        if rounds := self.pinned.get("rounds"):
+            return replace(plain, rounds=rounds, **choices[0].sizes._asdict())
+        if best := self._tuner(gallery, backend, goal).best(choices):
+            return replace(plain, rounds=best.rounds, **best.sizes._asdict())
+        return replace(plain, reason=UNREACHABLE)
 
     def speed_up(self, gallery: Gallery, backend: Backend, goal: Goal, workload: Workload) -> float:
         """Over the cascade, by the model of a processor's costs; 1 where it would not sift."""
-        choice = self._choose(gallery, backend, goal, workload)
-        if isinstance(choice, str):
+        choices = self._shortlist(gallery, backend, goal, workload)
+        if isinstance(choices, str):
             return 1
-        return costs.cascade_nanoseconds(self.cascade, workload) / choice.nanoseconds
+        return costs.cascade_nanoseconds(self.cascade, workload) / choices[0].nanoseconds
 
     def pays_from(self, gallery: Gallery, backend: Backend, goal: Goal) -> int | None:
         """About the fewest records like the gallery's whose de-duplication is sifted."""
@@ -147,18 +149,8 @@ class Sieve(Method):
         return self.rounds > 0
 
     def sifting(self, gallery: Gallery, goal: Goal) -> Sifting:
-        return Sifting(
-            SpectrumIndex.of(gallery).basis,
-            goal.scoring.max_shift,
-            self.probe_versions,
-            self.row_versions,
-            self.size,
-            costs.widths_of(self.size, self.copies),
-            range(self.rounds),
-            self.most_differing,
-            round(self.least_correlation * FULL_CORRELATION),
-            self.slots,
-        )
+        sizes = costs.Sizes(*(getattr(self, name) for name in costs.Sizes._fields))
+        return sizes.sifting(SpectrumIndex.of(gallery).basis, goal.scoring.max_shift, self.rounds)
 
     @property
     def products_per_pair(self) -> float:

@@ -1,11 +1,11 @@
 """Tunes the sieve on a sample of the gallery, with no labels.
 
-Planted mates show how well a match at the threshold correlates. A model of the costs picks the
+Planted mates show how well a match at the threshold correlates. A model of the costs lists good
 sizes from that, and the mates are then sifted until enough of them have been found. That gives
 the number of rounds.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from statistics import NormalDist
@@ -29,7 +29,13 @@ from gpuiris.gallery.store import Store
 from gpuiris.methods.base import Goal, Workload
 from gpuiris.methods.cascade.tuning import MIN_MATES, MIN_TEMPLATES
 from gpuiris.methods.planted import plant, plant_warped
-from gpuiris.methods.sieve.costs import MAX_ROUNDS, Choice, MateCorrelations, cheapest
+from gpuiris.methods.sieve.costs import (
+    CORRELATION_EDGES,
+    MAX_ROUNDS,
+    Choice,
+    MateCorrelations,
+    shortlist,
+)
 
 SAMPLE, SAMPLE_BITS = 4096, 1 << 26
 SEEDS = (0, 1)  # of the attempts at a mate for each sampled template
@@ -38,10 +44,14 @@ MIN_WARPED_MATES = 100
 # threshold, where other faults put a few.
 WARPED_MISSES = 1 / 4
 IMPOSTOR_PROBES = 1024
-QUANTILES = 200
-WEAK_SHARE = 1 / 8  # of the misses that `recall` allows: mates that correlate too little
+# Of the misses that `recall` allows: mates that correlate too little to be candidates. A larger
+# share needs more rounds, and leaves fewer impostors to be scored.
+WEAK_SHARES = (1 / 8, 1 / 4, 1 / 2)
 SHIFT_COUNTS = (1, 2, 3, 4, 6, 8, 9, 10, 12, 15, 16, 20, 24, 30, 36, 48, 60, 72, 96, 120)
 WIDEST_SPACING = 16  # between the shifts that are tried
+# The model can be a third out in the rounds that it predicts. So before a search of over a minute,
+# the rounds of a few choices are counted.
+FINALISTS, LONG_SEARCH_NS = 3, 60e9
 
 
 class _MateSpectra(NamedTuple):
@@ -53,6 +63,11 @@ class _MateSpectra(NamedTuple):
 
 def _components(spectra: Array) -> Array:
     return (spectra / LENGTH).view(np.complex128)
+
+
+def _shares_reaching(correlations: Array, least: float) -> list[float]:
+    counts, _ = np.histogram(correlations[correlations >= least], CORRELATION_EDGES)
+    return [round(count / len(correlations), 6) for count in counts.tolist()]
 
 
 def found_mates(
@@ -125,16 +140,15 @@ class SieveTuner:
         tail = float(np.partition(correlations, -rank, None)[-rank])
         return tail / -NormalDist().inv_cdf(rank / correlations.size)
 
-    def _trial(self, terms: list[Array], count: int) -> MateCorrelations:
+    def _trials(self, terms: list[Array], count: int) -> Iterator[MateCorrelations]:
+        """At so many shifts, for each of the `WEAK_SHARES`."""
         turns = self._basis.phases(tried_shifts(self._goal.scoring.max_shift, count))
         best = [(kind @ turns.T).real.max(axis=1).clip(0, 0.99) for kind in terms]
         kinds = list(zip(best, self._allowed_misses.tolist(), strict=True))
-        shares = (np.arange(QUANTILES) + 0.5) / QUANTILES
-        least = min(np.quantile(kind, WEAK_SHARE * misses) for kind, misses in kinds)
-        quantiles = [
-            (np.quantile(kind, shares).round(3).tolist(), misses) for kind, misses in kinds
-        ]
-        return MateCorrelations(count, quantiles, round(float(least), 3))
+        for weak_share in WEAK_SHARES:
+            least = min(np.quantile(kind, weak_share * misses) for kind, misses in kinds)
+            shares = [(_shares_reaching(kind, least), misses) for kind, misses in kinds]
+            yield MateCorrelations(count, shares, round(float(least), 3))
 
     def _measure(self) -> dict[str, Any]:
         if not self._kinds:
@@ -145,18 +159,17 @@ class SieveTuner:
         ]
         span = 2 * self._goal.scoring.max_shift
         counts = [count for count in SHIFT_COUNTS if span / WIDEST_SPACING <= count <= span + 4]
-        trials = [self._trial(terms, count) for count in counts]
+        trials = [trial for count in counts for trial in self._trials(terms, count)]
         return {"trials": trials, "spread": round(max(self._impostor_spread(), 0.01), 4)}
 
     def _remembered(self, name: Any, compute: Callable[[], Any]) -> Any:
         key = (name, asdict(self._goal.scoring), self._goal.threshold, self._recall)
         return self._gallery.remembered("rounds", key, compute)
 
-    def choose(self, workload: Workload, pinned: Mapping[str, int]) -> Choice | None:
+    def shortlist(self, workload: Workload, pinned: Mapping[str, int]) -> list[Choice]:
         measured = self._remembered("correlations", self._measure)
         trials = [MateCorrelations(*trial) for trial in measured["trials"]]
-        scoring = self._goal.scoring
-        return cheapest(trials, measured["spread"], scoring, workload, pinned)
+        return shortlist(trials, measured["spread"], self._goal.scoring, workload, pinned)
 
     def _count_rounds(self, sifting: Sifting) -> int:
         mates, originals = map(np.concatenate, zip(*self._kinds, strict=True))
@@ -164,7 +177,7 @@ class SieveTuner:
         kinds, missing = np.repeat(np.arange(len(counts)), counts), np.arange(len(mates))
         index = Store({"spectra": self._spectra})
         block = Block([MemoryPart(self._sample)], index_of=lambda _: index)
-        for number in range(MAX_ROUNDS):
+        for number in sifting.rounds:
             one_round = replace(sifting, rounds=range(number, number + 1))
             sought = (mates[missing], originals[missing], NO_STOP)
             missing = missing[~found_mates(self._backend, *sought, block, one_round)]
@@ -173,6 +186,14 @@ class SieveTuner:
                 return number + 1
         return 0
 
-    def rounds(self, choice: Choice, sifting: Sifting) -> int:
-        """The fewest that find `recall` of the planted mates; 0 if too many would be needed."""
-        return int(self._remembered(choice.sizes, lambda: self._count_rounds(sifting)))
+    def _counted(self, choice: Choice) -> Choice:
+        sifting = choice.sizes.sifting(self._basis, self._goal.scoring.max_shift, MAX_ROUNDS)
+        rounds = self._remembered(choice.sizes, lambda: self._count_rounds(sifting))
+        return choice._replace(rounds=rounds)
+
+    def best(self, choices: Sequence[Choice]) -> Choice | None:
+        """From a `shortlist`, with the fewest rounds that find `recall` of the planted mates. None
+        if too many would be needed."""
+        finalists = choices[: FINALISTS if choices[0].nanoseconds > LONG_SEARCH_NS else 1]
+        reaching = [choice for choice in map(self._counted, finalists) if choice.rounds]
+        return min(reaching, key=lambda choice: choice.nanoseconds, default=None)
