@@ -9,7 +9,7 @@ from gpuiris.backends.protocol import Capacity
 from gpuiris.core.templates import Array, Templates, chunks
 from gpuiris.search.setup import Setup
 from gpuiris.search.sifting import range_probes
-from gpuiris.search.tasks import ProbeRange, batch_size, joined_range
+from gpuiris.search.tasks import ProbeRange, batch_size, joined_range, prepared_bytes
 
 MAX_JOINED_PROBES = 1 << 16
 MAX_STREAMED_PROBES = 1 << 18  # where the gallery passes through the device for each batch
@@ -34,7 +34,7 @@ def joined(setup: Setup, batches: Sequence[ProbeRange], capacity: Capacity) -> l
         ranges = max(1, -(-count // max(1, range_probes(setup.method, capacity))))
         # The ranges are made about equally long, since each one ranks all its rows again.
         return _joined_by(batches, lambda batch: (batch.start - batches[0].start) * ranges // count)
-    each = 5 * gallery.geometry.code_bytes + setup.method.probe_bytes(goal.scoring)
+    each = prepared_bytes(gallery) + setup.method.probe_bytes(goal.scoring)
     resident = stays_resident(setup, capacity)
     most = min(
         MAX_JOINED_PROBES if resident else MAX_STREAMED_PROBES,

@@ -37,6 +37,7 @@ MAX_LOSSES = 4  # of workers, while they hold one task
 PATIENCE_SECONDS = 600  # for the user's cluster to get workers
 LOCAL_PATIENCE_SECONDS = 30  # for a local worker to be restarted
 SILENT_SECONDS = 120  # with no task finished, before the run says so
+SILENT_SIFTING_SECONDS = 3600  # one of the sieve's tasks can take half of that on a CPU
 
 
 def share_out(
@@ -198,7 +199,8 @@ class Dispatcher:
                     self._finish(task, future.result(FETCH_SECONDS))
                 except (TimeoutError, CancelledError, KilledWorker):
                     self._take_back(task, address)
-        if (silent := time.monotonic() - self._last_news) > SILENT_SECONDS and self._sent:
+        usual = SILENT_SIFTING_SECONDS if self._setup.method.sifts else SILENT_SECONDS
+        if (silent := time.monotonic() - self._last_news) > usual and self._sent:
             busy = sorted({address for address, _ in self._sent.values()})
             log.warning(f"No task has finished for {duration(silent)}. Waiting for {busy[0]}.")
             self._last_news = time.monotonic()

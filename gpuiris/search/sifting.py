@@ -27,14 +27,14 @@ from gpuiris.search.tasks import (
     Outcome,
     ProbeRange,
     batch_size,
+    prepared_bytes,
     queue_batch,
     search_segments,
 )
 
-PROBES_SHARE = 1 / 3  # of the memory. The rest is for a block of rows.
+PROBES_SHARE = 1 / 2  # of the memory. The rest is for a block of rows.
 VERSION_BYTES = 96  # beside four for each of its buckets
 DEVICE_RANGE_PROBES = 1 << 22  # a card finishes these in less time than a processor RANGE_PROBES
-FINISHED_BYTES = 1 << 26  # of the probes whose candidates are scored together
 MAX_ENTRIES = 1 << 30  # of one side in one round, so that every backend can number them
 
 
@@ -50,6 +50,12 @@ def range_probes(method: Method, capacity: Capacity) -> int:
     assert isinstance(method, Sieve)
     most = DEVICE_RANGE_PROBES if capacity.resident_bytes else costs.RANGE_PROBES
     return min(most, _fitting(method, method.probe_versions, method.slots, PROBES_SHARE, capacity))
+
+
+def _finished_together(gallery: Gallery, capacity: Capacity) -> int:
+    """How many probes have their candidates scored in one pass over the templates. Passes must be
+    few, since each one reads most of a gallery that does not fit in memory."""
+    return max(1, (capacity.batch_bytes or BUDGET.max_bytes) // prepared_bytes(gallery))
 
 
 def _blocks(
@@ -128,7 +134,7 @@ def search_task(
 
     with_candidates = pairs[0, np.diff(pairs[0], prepend=-1) > 0]
     finishing = np.flatnonzero(searching) if method.scans_heavy_rows else with_candidates
-    size = FINISHED_BYTES // (2 * gallery.geometry.code_bytes)
+    size = _finished_together(gallery, backend.capacity)
     tally, found = HitTally(), []
     work = _sifted_work(gallery, method, probe_range, segments, searching)
     work["overfull_probes"] = len(overfull)

@@ -36,6 +36,11 @@ def batch_size(gallery: Gallery, top: int | None = None) -> int:
     return min(BATCH_PROBES, gallery.manifest.segment_rows, 1 << max(fitting, 1).bit_length() - 1)
 
 
+def prepared_bytes(gallery: Gallery) -> int:
+    """About how much memory a probe's template takes in a backend, in all its forms."""
+    return 5 * gallery.geometry.code_bytes
+
+
 def _view(templates: Templates, rows: slice) -> Templates:
     """These rows of `templates`, with their counts of valid bits, and without a copy."""
     codes, masks = templates.codes[rows], templates.masks[rows]
