@@ -7,7 +7,7 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -100,11 +100,11 @@ def machine() -> dict[str, Any]:
 
 
 class Record:
-    """Rows of raw results, printed and saved as they come."""
+    """Rows of raw results, printed and saved as they come, after those that are `kept`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, kept: Sequence[dict[str, Any]] = ()) -> None:
         self._path, self._machine = path, machine()
-        self._rows: list[dict[str, Any]] = []
+        self._rows = list(kept)
 
     def add(self, **row: Any) -> None:
         rounded = {k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in row.items()}

@@ -3,13 +3,13 @@
 `speed` times a whole `gpuiris dedup --method sieve`, tuning and indexing included. The cascade is
 timed on the pairs of the gallery's last records, with its index built, unless `--whole-cascade`.
 A million `lg` records need 4 GB in `--scratch`. `recall` counts the matches that are missed with
-the sizes that a million gets. `chart` draws the results of `speed`.
+the sizes that a million gets. `speed` keeps the recorded results of other galleries, and `chart`
+draws them.
 """
 
 import argparse
 import csv
 import json
-import resource
 import shutil
 import tempfile
 import time
@@ -22,7 +22,7 @@ import numpy as np
 
 import gpuiris
 from bench.galleries import write_gallery
-from bench.harness import RESULTS, Record, command, flags
+from bench.harness import RESULTS, Record, Timing, command, flags
 from bench.recall import SPOILERS, THRESHOLDS, kept, masked, sector
 from gpuiris.core.templates import Templates
 from gpuiris.methods.base import Workload
@@ -49,13 +49,9 @@ def _read(path: Path) -> tuple[Templates, float]:
     return templates, SIEVE_THRESHOLDS[path.stem.removeprefix("iitd-")]
 
 
-def _dedup(gallery: Path, method: str, threshold: float) -> dict[str, Any]:
-    output, before = gallery.with_name(method), resource.getrusage(resource.RUSAGE_CHILDREN)
+def _dedup(gallery: Path, method: str, threshold: float) -> Timing:
     options = flags(method=method, threshold=threshold, eyes="either")
-    timing = command("dedup", gallery, "-o", output, *options)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    return {"cpu_seconds": seconds, "wall_seconds": timing.seconds, "private_gb": timing.private_gb}
+    return command("dedup", gallery, "-o", gallery.with_name(method), *options)
 
 
 def _cascade_seconds(setup: Setup) -> float:
@@ -73,14 +69,14 @@ def _cascade_seconds(setup: Setup) -> float:
 def speed(record: Record, path: Path, count: int, folder: Path, arguments: Any) -> None:
     (real, threshold), gallery = _read(path), folder / "gallery"
     write_gallery(gallery, real, count, arguments.seed)
-    row = _dedup(gallery, "sieve", threshold)
+    timing = _dedup(gallery, "sieve", threshold)
     summary = json.loads((folder / "sieve" / "summary.json").read_text())
+    measured = None
     if arguments.whole_cascade:  # it must tune and index for itself, as the sieve did
         shutil.rmtree(gallery / "index")
-        cascade_seconds = _dedup(gallery, "cascade", threshold)["cpu_seconds"]
+        measured = _dedup(gallery, "cascade", threshold).cpu_seconds
     setup = Setup.make(gpuiris.Gallery(gallery), gpuiris.Settings("cascade", threshold=threshold))
-    if not arguments.whole_cascade:
-        cascade_seconds = _cascade_seconds(setup)
+    calculated = _cascade_seconds(setup)
     # The real templates come first, and a record's id is its number.
     goal, everyone = setup.goal, slice(0, len(real))
     hits = setup.backend.scan(real, real, everyone, goal.scoring, goal.min_keys(len(real)))
@@ -92,12 +88,16 @@ def speed(record: Record, path: Path, count: int, folder: Path, arguments: Any) 
         set=path.stem,
         records=count,
         threshold=threshold,
-        **row,
-        cascade_cpu_seconds=cascade_seconds,
-        whole_cascade=arguments.whole_cascade,
-        over_cascade=cascade_seconds / row["cpu_seconds"],
+        cpu_seconds=timing.cpu_seconds,
+        wall_seconds=timing.seconds,
+        private_gb=timing.private_gb,
+        cascade_measured_seconds=measured,
+        cascade_calculated_seconds=calculated,
+        over_cascade=(measured or calculated) / timing.cpu_seconds,
         real_matches=len(truth),
         missed=len(truth - found),
+        false_pairs=len(found - truth),
+        overfull_probes=summary["workload"].get("overfull_probes", 0),
         canaries=summary["canaries"],
         estimated_miss_rate=summary["estimated_misses"]["rate"],
         sizes=[summary["method_settings"][name] for name in SIZES],
@@ -134,8 +134,13 @@ def chart(rows: list[dict[str, Any]]) -> None:
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     rows = sorted((row for row in rows if row["set"] == "iitd-lg"), key=lambda row: row["records"])
-    for label, key in (("cascade", "cascade_cpu_seconds"), ("sieve", "cpu_seconds")):
-        axes.loglog([row["records"] for row in rows], [row[key] for row in rows], "o-", label=label)
+    for label, key, style in (
+        ("cascade, calculated from its rate", "cascade_calculated_seconds", "C0:"),
+        ("cascade", "cascade_measured_seconds", "C0o-"),
+        ("sieve", "cpu_seconds", "C1o-"),
+    ):
+        points = [(row["records"], row[key]) for row in rows if row[key]]
+        axes.loglog(*zip(*points, strict=True), style, label=label)
     axes.set(xlabel="Records (lg)", ylabel="Processor seconds for a de-duplication")
     axes.grid(alpha=0.3)
     axes.legend()
@@ -148,23 +153,25 @@ def main() -> None:
     parser.add_argument("--real", type=Path, nargs="*", default=[], help="the IITD .npz files")
     parser.add_argument("--records", type=int, nargs="*", default=[MILLION])
     parser.add_argument("--whole-cascade", action="store_true")
-    parser.add_argument("--seed", type=int, default=2300, help="of the distractors")
+    parser.add_argument("--seed", type=int, default=2500, help="of the distractors")
     parser.add_argument("--scratch", type=Path, help="by default, the system's temporary folder")
     parser.add_argument("--output", type=Path, help="by default, in bench/results")
     arguments = parser.parse_args()
     name = "sieve-recall.json" if arguments.part == "recall" else "sieve.json"
     output = arguments.output or RESULTS / name
+    rows = json.loads(output.read_text())["rows"] if output.exists() else []
     if arguments.part == "chart":
-        chart(json.loads(output.read_text())["rows"])
-        return
-    record = Record(output)
-    if arguments.part == "recall":
+        chart(rows)
+    elif arguments.part == "recall":
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            recall(record, arguments.real, Path(folder), arguments.seed)
-        return
-    for path, count in product(arguments.real, arguments.records):
-        with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            speed(record, path, count, Path(folder), arguments)
+            recall(Record(output), arguments.real, Path(folder), arguments.seed)
+    else:
+        galleries = list(product(arguments.real, arguments.records))
+        renewed = {(path.stem, count) for path, count in galleries}
+        record = Record(output, [r for r in rows if (r["set"], r["records"]) not in renewed])
+        for path, count in galleries:
+            with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
+                speed(record, path, count, Path(folder), arguments)
 
 
 if __name__ == "__main__":
