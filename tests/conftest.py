@@ -92,11 +92,15 @@ def small_segments(monkeypatch):
     monkeypatch.setattr("gpuiris.search.tasks.BATCH_PROBES", 64)
 
 
+def shrink_calibration(patch):
+    patch.setattr("gpuiris.search.calibration.EYES", 96)
+    patch.setattr("gpuiris.search.calibration.COMPARISONS", 10_000)
+
+
 @pytest.fixture
 def small_calibration(monkeypatch):
     """For tests that make many galleries, and are not about the default threshold."""
-    monkeypatch.setattr("gpuiris.search.calibration.EYES", 96)
-    monkeypatch.setattr("gpuiris.search.calibration.COMPARISONS", 10_000)
+    shrink_calibration(monkeypatch)
 
 
 @pytest.fixture

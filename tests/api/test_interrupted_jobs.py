@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from applicants import application, together
+from conftest import shrink_calibration
 from helpers import contents, killed, write_marks
 from holdings import holdings
 
@@ -83,8 +84,7 @@ def outcome():
 def undisturbed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("job"))
-        patch.setattr("gpuiris.search.calibration.EYES", 96)
-        patch.setattr("gpuiris.search.calibration.COMPARISONS", 10_000)
+        shrink_calibration(patch)
         _write_inputs(Path("inputs"))
         start_afresh()
         run()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from applicants import admit, application, covered, enrol_population
+from conftest import shrink_calibration
 from helpers import contents, write_marks
 from holdings import holdings
 
@@ -69,8 +70,7 @@ def backups(tmp_path_factory):
         patch.setattr("gpuiris.gallery.manifest.MAX_SEGMENT_ROWS", 32)
         patch.setattr("gpuiris.gallery.manifest.MAX_HELD_SEGMENT_ROWS", 8)
         patch.setattr("gpuiris.gallery.register_tables.FILE_APPLICATIONS", 8)
-        patch.setattr("gpuiris.search.calibration.EYES", 96)
-        patch.setattr("gpuiris.search.calibration.COMPARISONS", 10_000)
+        shrink_calibration(patch)
         made = []
         for change in (enrol_population, *CHANGES):
             change()

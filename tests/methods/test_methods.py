@@ -4,44 +4,24 @@ import json
 import tempfile
 from copy import deepcopy
 from dataclasses import asdict, replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
+from fitted import CPU, STANDARD, eyes, setup_on
 from helpers import as_dict, cli, part, people
 
 import gpuiris
 from bench.galleries import write_gallery
 from bench.recall import SPOILERS, THRESHOLDS, kept
-from gpuiris.backends import choose
 from gpuiris.core.errors import InputError
 from gpuiris.core.scores import Scoring
 from gpuiris.core.templates import Geometry, Templates
-from gpuiris.methods.base import Goal
 from gpuiris.methods.cascade import Cascade, rule
 from gpuiris.methods.planted import plant
 from gpuiris.search.recall import _plant_and_search, audited_rows, wilson_interval
 from gpuiris.search.runners import find_hits, find_pairs
-from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import ProbeRange, search_segments
-
-STANDARD = {"rows": 20, "columns": 512, "rotation": 8}
-CPU = choose("cpu")[0]
-
-
-@cache
-def eyes(count, **options):
-    arrays = people(count, **{"duplicates": 0, **options})
-    return Templates.pack(arrays["codes"], arrays["masks"])
-
-
-def cascade_on(folder, templates, threshold, max_shift=16, normalised=True, **options):
-    """With no calibration or checks of the input, which would take most of the time."""
-    write_gallery(folder, templates, len(templates))
-    gallery = gpuiris.Gallery(folder)
-    goal = Goal(Scoring(gallery.geometry, max_shift, normalised), threshold)
-    return Setup(gallery, None, CPU, "", None, goal, Cascade.fit(gallery, CPU, goal, options))
 
 
 def mates_kept(setup, probes, least=400):
@@ -84,14 +64,15 @@ def recall(probes, method, least=200, **settings):
     ],
 )
 def test_the_cascade_keeps_its_recall(options, settings, here):
-    setup = cascade_on(here / "g", eyes(1200, **options), **{"threshold": 0.35} | settings)
+    setup = setup_on(Cascade, here / "g", eyes(1200, **options), **{"threshold": 0.35} | settings)
     share, work = mates_kept(setup, eyes(1200, visit=1, **options))
     assert share >= 0.999 and work < 0.25
 
 
 @pytest.fixture(scope="module")
 def standard(tmp_path_factory):
-    return cascade_on(tmp_path_factory.mktemp("standard") / "g", eyes(1200, **STANDARD), 0.37)
+    folder = tmp_path_factory.mktemp("standard") / "g"
+    return setup_on(Cascade, folder, eyes(1200, **STANDARD), 0.37)
 
 
 def spoiled(templates, kind):
@@ -105,7 +86,7 @@ def test_spoiled_probes_make_the_cascade_slower_not_lossy(kind, standard):
 
 @pytest.mark.parametrize("kind", ["half masked", "alternate columns masked", "noisy sensor"])
 def test_so_does_a_spoiled_gallery(kind, here):
-    setup = cascade_on(here / "g", spoiled(eyes(1200, **STANDARD), kind)[:500], 0.37)
+    setup = setup_on(Cascade, here / "g", spoiled(eyes(1200, **STANDARD), kind)[:500], 0.37)
     probes = eyes(1200, visit=1, **STANDARD)[:500]
     assert mates_kept(setup, probes, 100)[0] >= 0.998
     assert mates_kept(setup, spoiled(probes, kind), 20)[0] >= 0.998
@@ -140,7 +121,7 @@ def test_the_cascade_on_real_eyes(iitd):
     with np.load(iitd) as real:
         templates = Templates.pack(real["codes"], real["masks"])
     with tempfile.TemporaryDirectory() as folder:
-        setup = cascade_on(Path(folder, "g"), templates, THRESHOLDS[iitd.stem[5:]])
+        setup = setup_on(Cascade, Path(folder, "g"), templates, THRESHOLDS[iitd.stem[5:]])
         for kind in ("rotated past the limit", "reflections"):
             found, true = kept(setup, spoiled(templates[::12], kind))
             assert found >= 0.998 * true > 100
@@ -149,10 +130,10 @@ def test_the_cascade_on_real_eyes(iitd):
 def test_unstructured_codes_and_a_loose_threshold(here):
     codes = np.random.default_rng(0).random((1200, 20, 512)) < 0.5
     templates = Templates.pack(codes, np.ones_like(codes))
-    setup = cascade_on(here / "g", templates, 0.4)
+    setup = setup_on(Cascade, here / "g", templates, 0.4)
     share, work = mates_kept(setup, plant(templates, CPU, setup.goal, 77, speckled=True)[0])
     assert share >= 0.997 and work < 0.25
-    assert cascade_on(here / "loose", templates[:300], 0.487).method.exact
+    assert setup_on(Cascade, here / "loose", templates[:300], 0.487).method.exact
 
 
 def test_sizes_can_be_pinned_and_come_back_from_a_record(standard):

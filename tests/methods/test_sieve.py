@@ -1,16 +1,17 @@
 """The sieve as a user runs it. Options make it sift galleries that are too small to repay that."""
 
 import logging
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import emulated
+from fitted import CPU, STANDARD, eyes, setup_on
 from helpers import as_dict, pair_set, part, people, tables
 
 import gpuiris
-from bench.galleries import write_gallery
 from bench.recall import SPOILERS, kept
 from bench.sieve import SIEVE_THRESHOLDS
 from gpuiris.backends import choose
@@ -27,28 +28,15 @@ from gpuiris.search.setup import Setup
 
 pytestmark = pytest.mark.usefixtures("small_calibration")
 
-CPU = choose("cpu")[0]
 MILLION = {"records": 1_000_000}
 # Two rounds miss many matches, so equal tables show that the same pairs met.
 BRIEF = {"method": "sieve", "threshold": 0.33, "max_shift": 4, "options": {"rounds": 2, "size": 64}}
 
 
-def packed(count, **options):
-    arrays = people(count, **{"duplicates": 0, **options})
-    return Templates.pack(arrays["codes"], arrays["masks"])
-
-
-def sieve_on(folder, templates, threshold, max_shift=16, normalised=True, **options):
-    write_gallery(folder, templates, len(templates))
-    gallery = gpuiris.Gallery(folder)
-    goal = Goal(Scoring(gallery.geometry, max_shift, normalised), threshold)
-    return Setup(gallery, None, CPU, "", None, goal, Sieve.fit(gallery, CPU, goal, options))
-
-
 @pytest.fixture(scope="module")
 def standard(tmp_path_factory):
-    templates = packed(800, rows=20, columns=512, rotation=8, hard=True)
-    return sieve_on(tmp_path_factory.mktemp("sieve") / "g", templates, 0.355)
+    templates = eyes(800, hard=True, **STANDARD)
+    return setup_on(Sieve, tmp_path_factory.mktemp("sieve") / "g", templates, 0.355)
 
 
 def planted_share(setup):
@@ -65,12 +53,12 @@ def with_options(setup, **options):
 def test_the_sizes_of_a_million_keep_the_recall_and_nearly_all_real_mates(standard):
     setup = with_options(standard, **MILLION)
     assert 0.945 < planted_share(setup) < 0.98
-    found, matches = kept(setup, packed(800, rows=20, columns=512, rotation=8, hard=True, visit=1))
+    found, matches = kept(setup, eyes(800, hard=True, visit=1, **STANDARD))
     assert matches > 600 and found >= 0.995 * matches
 
 
 def test_heavy_masks_are_sifted_too(standard):
-    mates = packed(800, rows=20, columns=512, rotation=8, hard=True, visit=1)
+    mates = eyes(800, hard=True, visit=1, **STANDARD)
     sectors = (np.arange(64) + np.arange(800)[:, None, None]) % 64 < 20
     heavy = Templates(mates.codes, mates.masks * sectors, 512)
     found, matches = kept(with_options(standard, **MILLION), heavy)
@@ -83,8 +71,8 @@ def test_recall_sets_the_share_of_planted_mates(standard):
 
 
 def test_it_tunes_for_raw_scores_and_codes_that_do_not_rotate(here):
-    templates = packed(500, rows=24, columns=200, rotation=0)
-    setup = sieve_on(here / "g", templates, 0.33, 0, normalised=False, **MILLION)
+    templates = eyes(500, rows=24, columns=200, rotation=0)
+    setup = setup_on(Sieve, here / "g", templates, 0.33, 0, normalised=False, **MILLION)
     sized = setup.for_search(Workload(1, 1)).method
     assert sized.sifts and sized.probe_versions == sized.row_versions == 1
     assert planted_share(setup) > 0.94
@@ -113,7 +101,7 @@ def test_real_matches_are_kept_with_the_sizes_of_a_million(iitd, here):
     with np.load(iitd) as real:
         templates = Templates.pack(real["codes"][:700], real["masks"][:700])
     threshold = SIEVE_THRESHOLDS[iitd.stem.removeprefix("iitd-")]
-    setup = sieve_on(here / "g", templates, threshold, **MILLION)
+    setup = setup_on(Sieve, here / "g", templates, threshold, **MILLION)
     found, truth = find_pairs(setup), find_pairs(replace(setup, method=Exhaustive()))
     assert as_dict(found).items() <= as_dict(truth).items() and len(found) >= 0.999 * len(truth)
     warped = SPOILERS["warped"](*templates.unpack(), np.random.default_rng(0))
@@ -171,10 +159,10 @@ def test_tables_do_not_depend_on_memory_workers_or_a_stop(enrolled, monkeypatch)
 
 
 def test_every_backend_finds_the_same(here):
-    templates = packed(260, captures=2, hard=True, rows=20, columns=128)
+    templates = deepcopy(eyes(260, captures=2, hard=True, rows=20, columns=128))
     templates.masks[7::50, :, 2:] = 0
-    setup = sieve_on(here / "g", templates, 0.33, 4, **BRIEF["options"])
-    probes = packed(260, captures=2, hard=True, rows=20, columns=128, visit=1)[:60]
+    setup = setup_on(Sieve, here / "g", templates, 0.33, 4, **BRIEF["options"])
+    probes = eyes(260, captures=2, hard=True, rows=20, columns=128, visit=1)[:60]
     found = [
         (as_dict(find_pairs(each)), as_dict(find_hits(each, probes)))
         for each in (replace(setup, backend=b) for b in (CPU, choose("numpy")[0], emulated()))
