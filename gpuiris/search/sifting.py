@@ -6,9 +6,10 @@ same on every runner.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -20,12 +21,13 @@ from gpuiris.core.scores import Hits
 from gpuiris.core.templates import Array, chunks
 from gpuiris.gallery import Gallery
 from gpuiris.gallery.stored_file import BUDGET
-from gpuiris.methods.base import Goal, Method, ProbeBatch, QueuedHits
+from gpuiris.methods.base import Goal, Method
 from gpuiris.methods.sieve import Sieve, costs
 from gpuiris.methods.sieve.basis import SpectrumIndex
 from gpuiris.search.tasks import (
     Outcome,
     ProbeRange,
+    Search,
     batch_size,
     prepared_bytes,
     queue_batch,
@@ -58,59 +60,89 @@ def _finished_together(gallery: Gallery, capacity: Capacity) -> int:
     return max(1, (capacity.batch_bytes or BUDGET.max_bytes) // prepared_bytes(gallery))
 
 
-def _blocks(
-    gallery: Gallery, backend: Backend, method: Sieve, segments: Sequence[int]
-) -> list[Block]:
-    """With their spectra, and as large as the memory allows."""
-    rows = _fitting(method, method.row_versions, 0, 1 - PROBES_SHARE, backend.capacity)
-    # Every task of a search must cut alike, or a device could not keep the blocks.
-    first, size = segments[0], max(1, rows // gallery.manifest.segment_rows)
-    stop = min(first + costs.TASK_SEGMENTS, len(gallery.manifest.segments))
-    index, parts = SpectrumIndex.of(gallery), list(map(gallery.segment, range(first, stop)))
-    blocks = [index.block(gallery, backend, parts[run]) for run in chunks(len(parts), size)]
-    # Under the cascade's name for the search, neither's blocks count as stale to the other.
-    search = method.block(gallery, backend, parts[:1]).search
-    return [replace(block, search=search) for block in blocks]
+@dataclass(frozen=True)
+class _SiftedTask:
+    gallery: Gallery
+    backend: Backend
+    goal: Goal
+    method: Sieve
+    probe_range: ProbeRange
+    segments: Sequence[int]
 
+    def _blocks(self) -> list[Block]:
+        """With their spectra, and as large as the memory allows."""
+        gallery, backend, method = self.gallery, self.backend, self.method
+        rows = _fitting(method, method.row_versions, 0, 1 - PROBES_SHARE, backend.capacity)
+        # Every task of a search must cut alike, or a device could not keep the blocks.
+        first, size = self.segments[0], max(1, rows // gallery.manifest.segment_rows)
+        stop = min(first + costs.TASK_SEGMENTS, len(gallery.manifest.segments))
+        index, parts = SpectrumIndex.of(gallery), list(map(gallery.segment, range(first, stop)))
+        blocks = [index.block(gallery, backend, parts[run]) for run in chunks(len(parts), size)]
+        # Under the cascade's name for the search, neither's blocks count as stale to the other.
+        search = method.block(gallery, backend, parts[:1]).search
+        return [replace(block, search=search) for block in blocks]
 
-def _spectra(gallery: Gallery, backend: Backend, probe_range: ProbeRange) -> list[Array]:
-    index = SpectrumIndex.of(gallery)
-    if probe_range.probes is not None:
-        return [backend.spectra(probe_range.probes, index.basis)]
-    return [
-        index.index(segment, backend).read("spectra", rows)[rows]
-        for segment, rows in probe_range.stored_rows(gallery)
-    ]
+    def _probe_spectra(self) -> list[Array]:
+        index = SpectrumIndex.of(self.gallery)
+        if self.probe_range.probes is not None:
+            return [self.backend.spectra(self.probe_range.probes, index.basis)]
+        return [
+            index.index(segment, self.backend).read("spectra", rows)[rows]
+            for segment, rows in self.probe_range.stored_rows(self.gallery)
+        ]
 
+    def _sift(self, searching: Array, advance: Callable[[int], None]) -> Candidates:
+        gallery, probe_range = self.gallery, self.probe_range
+        first_stop = probe_range.start if probe_range.probes is None else NO_STOP
+        probes = ProbeSpectra(self._probe_spectra(), searching, first_stop)
+        pairs_per_row = probe_range.pairs(gallery) / min(gallery.end, first_stop + len(probes))
+        sifting, share = self.method.sifting(gallery, self.goal), pairs_per_row / self.method.rounds
+        blocks = self._blocks()
+        return self.backend.sift(probes, blocks, sifting, lambda rows: advance(int(rows * share)))
 
-def _sift(
-    gallery: Gallery,
-    backend: Backend,
-    goal: Goal,
-    method: Sieve,
-    probe_range: ProbeRange,
-    segments: Sequence[int],
-    searching: Array,
-    advance: Callable[[int], None],
-) -> Candidates:
-    first_stop = probe_range.start if probe_range.probes is None else NO_STOP
-    probes = ProbeSpectra(_spectra(gallery, backend, probe_range), searching, first_stop)
-    blocks = _blocks(gallery, backend, method, segments)
-    pairs_per_row = probe_range.pairs(gallery) / min(gallery.end, first_stop + len(probes))
-    sifting, share = method.sifting(gallery, goal), pairs_per_row / method.rounds
-    return backend.sift(probes, blocks, sifting, lambda rows: advance(int(rows * share)))
+    def _sifted_work(self, sifted: Array) -> Counter[str]:
+        """The task's pairs, and the products that its `sifted` probes take on average."""
+        first, last = map(self.gallery.segment, (self.segments[0], self.segments[-1]))
+        enrolled = self.probe_range.probes is None
+        stops = self.probe_range.numbers if enrolled else np.full(len(sifted), NO_STOP)
+        met = stops.clip(first.first, last.first + len(last)) - first.first
+        products = int((met[sifted] * self.method.products_per_pair).astype(np.int64).sum())
+        bits = SIGN_BITS * products
+        return Counter(pairs=int(met.sum()), bucket_products=products, bit_comparisons=bits)
 
+    def _search(self, rows: Array, queue: Search) -> Outcome:
+        """With the probes of these `rows` in the range."""
+        task = (self.gallery, self.backend, self.goal, self.method)
+        return queue_batch(*task, self.probe_range.only(rows), self.segments, queue)()
 
-def _sifted_work(
-    gallery: Gallery, method: Sieve, probe_range: ProbeRange, segments: Sequence[int], sifted: Array
-) -> Counter[str]:
-    """The task's pairs, and the products that its `sifted` probes take on average."""
-    first, last = gallery.segment(segments[0]), gallery.segment(segments[-1])
-    stops = probe_range.numbers if probe_range.probes is None else np.full(len(sifted), NO_STOP)
-    met = stops.clip(first.first, last.first + len(last)) - first.first
-    products = int((met[sifted] * method.products_per_pair).astype(np.int64).sum())
-    bits = SIGN_BITS * products
-    return Counter(pairs=int(met.sum()), bucket_products=products, bit_comparisons=bits)
+    def _scored(self, pairs: Array, finishing: Array) -> Iterator[Outcome]:
+        """Score the candidates of the probes that are `finishing`."""
+        size = _finished_together(self.gallery, self.backend.capacity)
+        for rows in (finishing[chunk] for chunk in chunks(len(finishing), size)):
+            probe, number = pairs[:, slice(*np.searchsorted(pairs[0], [rows[0], rows[-1] + 1]))]
+            listed = np.searchsorted(rows, probe), number
+            yield self._search(rows, partial(self.method.queue_candidates, *listed))
+
+    def _by_cascade(self, rows: Array) -> Iterator[Outcome]:
+        for chunk in chunks(len(rows), batch_size(self.gallery)):
+            yield self._search(rows[chunk], self.method.queue)
+
+    def run(self, advance: Callable[[int], None]) -> Outcome:
+        valid_bits = self.probe_range.valid_bits(self.gallery)
+        left = self.method.unsifted(valid_bits, self.gallery.geometry)
+        searching = (valid_bits > 0) & ~left
+        pairs, overfull = self._sift(searching, advance)
+        searching[overfull], left[overfull] = False, True
+        work = self._sifted_work(searching)
+        work["overfull_probes"] = len(overfull)
+
+        with_candidates = pairs[0, np.diff(pairs[0], prepend=-1) > 0]
+        finishing = np.flatnonzero(searching) if self.method.scans_heavy_rows else with_candidates
+        tally, found = HitTally(), []
+        for outcome in chain(self._scored(pairs, finishing), self._by_cascade(left.nonzero()[0])):
+            found.append(tally.counted(outcome.hits))
+            work.update(outcome.work)
+        return Outcome(Hits.join(found), work)
 
 
 def search_task(
@@ -123,30 +155,6 @@ def search_task(
     advance: Callable[[int], None] = lambda pairs: None,
 ) -> Outcome:
     """As `search_segments`, for any method. A sieve tells `advance` of its rounds, as pairs."""
-    if not isinstance(method, Sieve) or not method.sifts:
-        return search_segments(gallery, backend, goal, method, probe_range, segments)
-    valid_bits = probe_range.valid_bits(gallery)
-    left = method.unsifted(valid_bits, gallery.geometry)
-    searching = (valid_bits > 0) & ~left
-    task = (gallery, backend, goal, method)
-    pairs, overfull = _sift(*task, probe_range, segments, searching, advance)
-    searching[overfull], left[overfull] = False, True
-
-    with_candidates = pairs[0, np.diff(pairs[0], prepend=-1) > 0]
-    finishing = np.flatnonzero(searching) if method.scans_heavy_rows else with_candidates
-    size = _finished_together(gallery, backend.capacity)
-    tally, found = HitTally(), []
-    work = _sifted_work(gallery, method, probe_range, segments, searching)
-    work["overfull_probes"] = len(overfull)
-
-    def search(rows: Array, queue: Callable[[ProbeBatch, Sequence[Block]], QueuedHits]) -> None:
-        outcome = queue_batch(*task, probe_range.only(rows), segments, queue)()
-        found.append(tally.counted(outcome.hits))
-        work.update(outcome.work)
-
-    for rows in (finishing[chunk] for chunk in chunks(len(finishing), size)):
-        probe, number = pairs[:, slice(*np.searchsorted(pairs[0], [rows[0], rows[-1] + 1]))]
-        search(rows, partial(method.queue_candidates, np.searchsorted(rows, probe), number))
-    for chunk in chunks(int(left.sum()), batch_size(gallery)):
-        search(np.flatnonzero(left)[chunk], method.queue)
-    return Outcome(Hits.join(found), work)
+    if isinstance(method, Sieve) and method.sifts:
+        return _SiftedTask(gallery, backend, goal, method, probe_range, segments).run(advance)
+    return search_segments(gallery, backend, goal, method, probe_range, segments)

@@ -29,6 +29,8 @@ BLOCK_SEGMENTS = 4  # a power of two
 TASK_SECONDS = 10
 MAX_TASK_SEGMENTS = 256
 
+Search = Callable[[ProbeBatch, Sequence[Block]], QueuedHits]
+
 
 def batch_size(gallery: Gallery, top: int | None = None) -> int:
     """A power of two, so that batches of a gallery's own records never cross a segment."""
@@ -265,7 +267,7 @@ def queue_batch(
     method: Method,
     probe_range: ProbeRange,
     segments: Sequence[int],
-    search: Callable[[ProbeBatch, Sequence[Block]], QueuedHits],
+    search: Search,
 ) -> Callable[[], Outcome]:
     """Start to `search` the `segments` for a range of probes. The result waits for the outcome."""
     enrolled, blocks = probe_range.probes is None, blocks_of(gallery, backend, method, segments)
