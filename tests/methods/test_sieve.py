@@ -81,7 +81,7 @@ def test_it_tunes_for_raw_scores_and_codes_that_do_not_rotate(here):
     assert found == matches >= 50
 
 
-def test_it_sifts_only_where_that_pays(standard):
+def test_it_sifts_only_where_that_pays(standard, monkeypatch):
     def sized(*workload, **changes):
         setup = replace(standard, goal=replace(standard.goal, **changes))
         return setup.for_search(Workload(*workload)).method
@@ -90,7 +90,8 @@ def test_it_sifts_only_where_that_pays(standard):
     dedup, identify = sized(million, million, True), sized(50_000, 10 * million)
     assert dedup.row_versions > 1 and identify.sifts and identify.row_versions == 1
     assert sized(30 * million, 30 * million, True).copies < dedup.copies
-    assert "not pay" in sized(20_000, 20_000, True).reason
+    monkeypatch.delattr(Sieve, "_tuner")  # the other searches must not wait for tuning
+    assert "not pay" in sized(70_000, 70_000, True).reason
     assert "not pay" in sized(100, 10 * million).reason
     assert "rank" in sized(million, million, top=5).reason
     tiny = Goal(Scoring(Geometry(4, 64)), 0.3)

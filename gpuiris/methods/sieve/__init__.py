@@ -29,6 +29,8 @@ from gpuiris.methods.sieve.tuning import SieveTuner
 
 DEFAULT_RECALL = 0.96
 WORTHWHILE = 0.7  # of the cascade's predicted time. The rest allows for the model's errors.
+# Tuning may show that buckets would not pay. Beside a shorter search, it would add over a tenth.
+LEAST_CASCADE_NS = 10e9
 LEAST_PROBES = 2000  # ranking a row for all the rounds costs about as much as screening so many
 # Of the usual valid bits. A raw score lets a probe with fewer match while it hardly correlates.
 LEAST_VALID_FOR_RAW = 0.75
@@ -97,11 +99,11 @@ class Sieve(Method):
             return UNREACHABLE
         if records := self.pinned.get("records"):
             workload = Workload(records, records, enrolled=True)
-        budget = WORTHWHILE * costs.cascade_nanoseconds(self.cascade, workload)
-        least = costs.fixed_nanoseconds(goal.scoring, workload)
+        by_cascade = costs.cascade_nanoseconds(self.cascade, workload)
+        budget, least = WORTHWHILE * by_cascade, costs.fixed_nanoseconds(goal.scoring, workload)
         if self.pinned or (workload.as_a_check and self.sifts):
             budget = math.inf
-        elif workload.probes < LEAST_PROBES or least > budget:
+        elif workload.probes < LEAST_PROBES or by_cascade < LEAST_CASCADE_NS or least > budget:
             return UNPAID
         if not (choices := self._tuner(gallery, backend, goal).shortlist(workload, self.pinned)):
             return UNREACHABLE
