@@ -72,8 +72,9 @@ def speed(record: Record, path: Path, count: int, folder: Path, arguments: Any) 
     timing = _dedup(gallery, "sieve", threshold)
     summary = json.loads((folder / "sieve" / "summary.json").read_text())
     measured = None
-    if arguments.whole_cascade:  # it must tune and index for itself, as the sieve did
-        shutil.rmtree(gallery / "index")
+    if arguments.whole_cascade:  # it must calibrate, tune and index for itself, as the sieve did
+        for kept_by_the_sieve in ("index", "state"):
+            shutil.rmtree(gallery / kept_by_the_sieve)
         measured = _dedup(gallery, "cascade", threshold).cpu_seconds
     setup = Setup.make(gpuiris.Gallery(gallery), gpuiris.Settings("cascade", threshold=threshold))
     calculated = _cascade_seconds(setup)
