@@ -67,8 +67,10 @@ def command(*arguments: Any, environment: dict[str, str] | None = None) -> Timin
     started, used_before, peak = time.perf_counter(), _cpu_seconds_of_children(), 0
     process = psutil.Popen(line, stdout=subprocess.DEVNULL, env=environment)
     while True:
+        # Looking at the memory 50 times a second would take 4% of two cores from a long run.
+        interval = min(1, max(0.02, (time.perf_counter() - started) / 500))
         try:
-            status = process.wait(0.02)
+            status = process.wait(interval)
             break
         except psutil.TimeoutExpired:
             peak = max(peak, _private_bytes(process))
