@@ -34,7 +34,7 @@ from gpuiris.search.setup import Setup
 from gpuiris.search.tasks import ranges_of_records
 
 MILLION = 1_000_000
-# At the looser threshold that the cascade is tested at, `open-iris` codes are not sifted.
+# The cascade is tested on `open-iris` at a threshold that is too loose for a million records.
 SIEVE_THRESHOLDS = THRESHOLDS | {"open-iris": 0.3887}
 SLICE_PAIRS = 4e9
 PLANTED = 8000  # attempts at a mate
